@@ -1,0 +1,1 @@
+//! Private servers and fault injection for testing with Handfast.

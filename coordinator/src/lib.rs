@@ -1,0 +1,1 @@
+//! Handfast's commit protocol, decision log and recovery.

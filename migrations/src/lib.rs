@@ -1,0 +1,1 @@
+//! The SQL that Handfast keeps in Postgres.

@@ -1,0 +1,1 @@
+//! Handfast's message model and resource managers.

@@ -1,0 +1,1 @@
+//! Handfast's consumer runtime.
