@@ -1,0 +1,11 @@
+//! Throw-away servers, each on a free loopback port with a temporary folder of its own.
+//!
+//! A server stops and its folder goes when it is dropped, or when this process ends in any way.
+//! None belongs to a tokio runtime, so tests can share one through a `static`.
+
+mod pgbouncer;
+mod postgres;
+pub mod process;
+
+pub use pgbouncer::PgBouncer;
+pub use postgres::{Postgres, PostgresBuilder, Replication, Snapshot};
