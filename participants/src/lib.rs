@@ -1,1 +1,19 @@
-//! Handfast's message model and resource managers.
+//! Handfast's message model and resource managers. Applications use them through the `handfast`
+//! crate.
+
+mod broker;
+mod consumer;
+mod delivery;
+mod destination;
+mod message;
+pub mod transport;
+mod value;
+
+pub use broker::{Broker, Messaging};
+pub use consumer::{Consumer, ConsumerOptions, MAX_BATCH};
+pub use delivery::{Delivery, Redeliveries};
+pub use destination::{Destination, MAX_NAME_BYTES, Source};
+pub use message::{
+    Body, Envelope, MAX_BODY_BYTES, MAX_DELAY, MAX_GROUP_BYTES, MAX_HEADER_BYTES, Message,
+};
+pub use value::{MAX_VALUE_DEPTH, Value};
