@@ -9,6 +9,7 @@ use std::{fmt, iter};
 
 use futures_util::FutureExt;
 use sqlx::error::DatabaseError;
+use sqlx::mysql::MySqlDatabaseError;
 
 use crate::TransactionId;
 
@@ -64,7 +65,25 @@ impl ErrorKind {
         }
     }
 
+    /// MySQL and MariaDB give most errors a catch-all SQLSTATE.
+    fn of_mysql(error: &MySqlDatabaseError) -> Option<Self> {
+        Some(match error.number() {
+            // Lock and statement timeouts, a changed row, a cancelled query, a branch rolled back.
+            1020 | 1205 | 1317 | 1402 | 1613 | 1614 | 1969 | 3024 => Self::Transient,
+            // Whatever follows a deadlock in the same branch.
+            1399 if error.message().contains("ROLLBACK ONLY") => Self::Transient,
+            // Out of disk, memory or connections; read-only; a session that was ended.
+            1021 | 1041 | 1114 | 1203 | 1226 | 1290 | 1836 | 1927 | 4031 => Self::Unavailable,
+            // An unknown database, or an account that may not use it or log in.
+            1044 | 1049 | 1130 => Self::Setup,
+            _ => return None,
+        })
+    }
+
     fn of_database(error: &dyn DatabaseError) -> Self {
+        if let Some(kind) = error.as_error().downcast_ref().and_then(Self::of_mysql) {
+            return kind;
+        }
         let state = error.code().unwrap_or_default();
         match (&*state, state.get(..2).unwrap_or_default()) {
             // Lock, statement, idle and transaction timeouts.
