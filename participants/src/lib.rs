@@ -6,6 +6,8 @@ mod consumer;
 mod delivery;
 mod destination;
 mod message;
+#[cfg(feature = "mysql")]
+mod mysql;
 pub mod transport;
 mod value;
 
@@ -16,4 +18,6 @@ pub use destination::{Destination, MAX_NAME_BYTES, Source};
 pub use message::{
     Body, Envelope, MAX_BODY_BYTES, MAX_DELAY, MAX_GROUP_BYTES, MAX_HEADER_BYTES, Message,
 };
+#[cfg(feature = "mysql")]
+pub use mysql::{MySql, MySqlGuard};
 pub use value::{MAX_VALUE_DEPTH, Value};
