@@ -18,6 +18,7 @@
 mod error;
 pub mod proxy;
 pub mod servers;
+pub mod steps;
 mod wait;
 
 pub use error::{Error, Result};

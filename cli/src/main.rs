@@ -1,2 +1,94 @@
-//! The handfast command.
-fn main() {}
+//! The `handfast` command. Each subcommand is a module with its `Args` and its `run`.
+
+mod address;
+mod config;
+mod exit;
+mod pipe;
+mod receive;
+mod recover;
+mod resources;
+mod send;
+mod terminal;
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use crate::exit::Failure;
+use crate::resources::Resources;
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0    done
+  1    failed
+  2    the arguments, the configuration or a server's set-up must change
+  3    a server could not be reached
+  4    a transaction's outcome is unknown
+  5    transactions are still in doubt
+  130  interrupted";
+
+/// Moves messages and rows in one transaction, and recovers what a crash leaves in doubt.
+#[derive(Parser)]
+#[command(name = "handfast", version, after_long_help = EXIT_CODES)]
+struct Cli {
+    /// The configuration file
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        default_value = "handfast.toml"
+    )]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Send one message a line, all or nothing
+    Send(send::Args),
+    /// Print one message a line, and consume each once it is printed
+    Receive(receive::Args),
+    /// Resolve the transactions that dead processes left
+    Recover,
+}
+
+async fn run(cli: Cli) -> Result<(), Failure> {
+    let resources = || Resources::load(&cli.config);
+    match cli.command {
+        Command::Send(args) => send::run(args, &resources()?).await,
+        Command::Receive(args) => receive::run(args, &resources()?).await,
+        Command::Recover => recover::run(&resources()?).await,
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // sqlx's warnings about slow statements would print users' data.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,sqlx=error".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(Failure::failed)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(cli));
+            // A thread that is blocked on a standard stream must not keep the process alive.
+            runtime.shutdown_background();
+            outcome
+        });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            terminal::remark(format_args!("handfast: {}", failure.message));
+            ExitCode::from(failure.code as u8)
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! From the configuration to open resources and a running coordinator.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use handfast_coordinator::participant::{Enlist, Participant};
+use handfast_coordinator::postgres::{Schema, parse_url};
+use handfast_coordinator::{Coordinator, Error};
+use handfast_participants::{Broker, MySql};
+
+use crate::config::Config;
+use crate::exit::Failure;
+
+const DEFAULT_SERVICE: &str = "handfast";
+/// How long the last commits get to finish when a command ends. Recovery takes over after that.
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A resource that takes SQL.
+#[derive(Clone, Debug)]
+pub enum Database {
+    MySql(MySql),
+}
+
+struct Resource {
+    participant: Arc<dyn Participant>,
+    broker: Option<Broker>,
+    database: Option<Database>,
+}
+
+impl Resource {
+    fn open(name: &str, url: &str) -> Result<Self, Error> {
+        if MySql::accepts(url) {
+            let database = MySql::open(name, url)?;
+            return Ok(Self {
+                participant: database.participant(),
+                broker: None,
+                database: Some(Database::MySql(database)),
+            });
+        }
+        let broker = Broker::open(name, url)?;
+        Ok(Self {
+            participant: broker.participant(),
+            broker: Some(broker),
+            database: None,
+        })
+    }
+}
+
+/// Every resource of the configuration. None connects until it is used.
+pub struct Resources {
+    config: Config,
+    by_name: BTreeMap<String, Resource>,
+}
+
+impl Resources {
+    pub fn load(path: &Path) -> Result<Self, Failure> {
+        let config = Config::load(path)?;
+        parse_url("the decision log", &config.log.value)
+            .map_err(|error| config.log.mistake(error))?;
+        if let Some(schema) = &config.schema {
+            Schema::new(&schema.value).map_err(|error| schema.mistake(error))?;
+        }
+        let mut by_name = BTreeMap::new();
+        for setting in &config.resources {
+            let resource = Resource::open(&setting.key, &setting.value);
+            by_name.insert(
+                setting.key.clone(),
+                resource.map_err(|error| setting.mistake(error))?,
+            );
+        }
+        Ok(Self { config, by_name })
+    }
+
+    pub fn broker(&self, name: &str) -> Result<&Broker, Failure> {
+        let broker = self.named(name)?.broker.as_ref();
+        broker.ok_or_else(|| Failure::usage(format!("resource {name} has no queues")))
+    }
+
+    pub fn database(&self, name: &str) -> Result<&Database, Failure> {
+        let database = self.named(name)?.database.as_ref();
+        database.ok_or_else(|| Failure::usage(format!("resource {name} is not a SQL database")))
+    }
+
+    /// Runs `work` with a coordinator that recovers for every resource, then shuts down in good
+    /// order, so that nobody has to wait out this process's lease.
+    pub async fn coordinate<T>(
+        &self,
+        work: impl AsyncFnOnce(&Coordinator) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.coordinate_through(|participant| participant, work)
+            .await
+    }
+
+    /// [`Resources::coordinate`], with a wrapper around each participant.
+    pub async fn coordinate_through<T>(
+        &self,
+        wrap: impl Fn(Arc<dyn Participant>) -> Arc<dyn Participant>,
+        work: impl AsyncFnOnce(&Coordinator) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let service = self.config.service.as_ref();
+        let service = service.map_or(DEFAULT_SERVICE, |setting| &setting.value);
+        let mut builder = Coordinator::builder(service, &self.config.log.value);
+        if let Some(schema) = &self.config.schema {
+            builder = builder.schema(&schema.value);
+        }
+        for resource in self.by_name.values() {
+            builder = builder.register_participant(wrap(resource.participant.clone()));
+        }
+        let coordinator = builder.start().await?;
+        let outcome = work(&coordinator).await;
+        coordinator.shutdown(SHUTDOWN_DEADLINE).await;
+        for broker in self.by_name.values().flat_map(|resource| &resource.broker) {
+            broker.close().await;
+        }
+        outcome
+    }
+
+    fn named(&self, name: &str) -> Result<&Resource, Failure> {
+        self.by_name.get(name).ok_or_else(|| {
+            let known: Vec<_> = self.by_name.keys().map(String::as_str).collect();
+            Failure::usage(format!(
+                "no resource is named {name:?}; [resources] has: {}",
+                if known.is_empty() {
+                    "nothing".into()
+                } else {
+                    known.join(", ")
+                }
+            ))
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! Talking to whoever runs the program.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::exit::Failure;
+
+/// `text` with every control character but tab and newline spelled out, so that none can act on a
+/// terminal.
+pub fn neutralize(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && c != '\t' && c != '\n' {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// Prints a line of a report. Unlike `println!`, it does not panic when the reader has gone.
+pub fn say(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{}", neutralize(&line.to_string()));
+}
+
+/// [`say`], on standard error.
+pub fn remark(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{}", neutralize(&line.to_string()));
+}
+
+/// Takes over SIGINT and SIGTERM from now on. The future is ready once either has come.
+pub fn interruption() -> Result<impl Future<Output = ()>, Failure> {
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::failed)?;
+    let mut terminate = signal(SignalKind::terminate()).map_err(Failure::failed)?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
