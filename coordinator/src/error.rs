@@ -176,15 +176,15 @@ pub(crate) async fn contained<T, E>(
 }
 
 /// Fails as [`ErrorKind::Unavailable`] unless `work` is done within `limit`.
-pub async fn within<T>(
+pub fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, ResourceError>>,
-) -> Result<T, ResourceError> {
-    match tokio::time::timeout(limit, contained(work, identity)).await {
-        Ok(result) => result,
-        Err(_) => Err(ResourceError::unavailable(format!(
-            "no answer within {limit:.1?}"
-        ))),
+) -> impl Future<Output = Result<T, ResourceError>> {
+    // Unboxed, each level of nesting would multiply the size of the caller's future.
+    let work = Box::pin(work);
+    async move {
+        let answer = tokio::time::timeout(limit, contained(work, identity)).await;
+        answer.map_err(|_| ResourceError::unavailable(format!("no answer within {limit:.1?}")))?
     }
 }
 

@@ -4,6 +4,7 @@
 mod backoff;
 mod builder;
 mod completion;
+pub mod conformance;
 mod coordinator;
 mod error;
 mod finish;

@@ -7,9 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
-/// The X/Open format id of Handfast's xids: "HFST" in ASCII.
-const FORMAT_ID: i32 = 0x4846_5354;
-
 /// The random id of one decision log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LogId(pub(crate) u64);
@@ -88,6 +85,9 @@ pub struct Xid {
 }
 
 impl Xid {
+    /// The format id of Handfast's own xids: "HFST" in ASCII.
+    pub const HANDFAST_FORMAT_ID: i32 = 0x4846_5354;
+
     /// The most bytes that XA allows in the global id, and in the branch qualifier.
     pub const MAX_PART_BYTES: usize = 64;
 
@@ -102,7 +102,7 @@ impl Xid {
 
     pub(crate) fn of_branch(log: LogId, id: TransactionId, resource: &str) -> Self {
         Self {
-            format_id: FORMAT_ID,
+            format_id: Self::HANDFAST_FORMAT_ID,
             global_id: format!("{log}.{id}").into_bytes().into(),
             qualifier: resource.as_bytes().into(),
         }
@@ -129,7 +129,8 @@ impl Xid {
         let (log, id) = text.split_once('.')?;
         let (log, id) = (LogId(u64::from_str_radix(log, 16).ok()?), id.parse().ok()?);
         // Only the exact spelling is ours: "+1" and "01" parse too.
-        (self.format_id == FORMAT_ID && text == format!("{log}.{id}")).then_some((log, id))
+        (self.format_id == Self::HANDFAST_FORMAT_ID && text == format!("{log}.{id}"))
+            .then_some((log, id))
     }
 }
 
@@ -174,9 +175,12 @@ mod tests {
     fn lookalikes_are_not_ours() {
         for (format_id, global_id) in [
             (131_077, "00000000000000ab.1-3f9c0a7be2d14c55"),
-            (FORMAT_ID, "00000000000000ab.01-3f9c0a7be2d14c55"),
-            (FORMAT_ID, "ab.1-3f9c0a7be2d14c55"),
-            (FORMAT_ID, ""),
+            (
+                Xid::HANDFAST_FORMAT_ID,
+                "00000000000000ab.01-3f9c0a7be2d14c55",
+            ),
+            (Xid::HANDFAST_FORMAT_ID, "ab.1-3f9c0a7be2d14c55"),
+            (Xid::HANDFAST_FORMAT_ID, ""),
         ] {
             let xid = Xid::new(format_id, global_id.as_bytes(), b"orders").unwrap();
             assert_eq!(xid.origin(), None, "{xid}");

@@ -1,0 +1,221 @@
+-- The built-in broker. The functions turn sequential scans off, because a queue's statistics are
+-- always stale, and because under SERIALIZABLE such a scan would conflict with every sender.
+
+-- The queues that have had a consumer, and the durable subscriptions.
+create table {schema}.sources (
+    queue text collate "C" primary key,
+    -- "topic:NAME" for a subscription, whose queue is "topic:NAME:SUBSCRIPTION".
+    topic text collate "C"
+);
+create index on {schema}.sources (topic);
+
+-- A message is delayed (due_at), parked behind its group's head, claimed, or else ready.
+create table {schema}.messages (
+    id bigint generated always as identity primary key,
+    claimant bigint,
+    claim bigint,
+    due_at timestamptz,
+    expires_at timestamptz,
+    deliveries integer not null default 0,
+    priority smallint not null,
+    is_parked boolean not null default false,
+    queue text collate "C" not null,
+    group_key bytea,
+    -- JSON in UTF-8, whatever the database's encoding.
+    headers bytea not null,
+    body bytea not null
+) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+create index messages_ready on {schema}.messages (queue, priority desc, id)
+    where claim is null and due_at is null and not is_parked;
+create index messages_claimed on {schema}.messages (queue, claim) where claim is not null;
+create index messages_delayed on {schema}.messages (queue, due_at) where due_at is not null;
+-- A group's first entry is its head: the message in flight, or else the oldest.
+create index messages_grouped on {schema}.messages (queue, group_key, (claim is null), id)
+    where group_key is not null and due_at is null;
+
+-- Groups whose head has gone. A branch only inserts here, which conflicts with nothing; the next
+-- claim unparks the new head.
+create table {schema}.vacated_groups (
+    id bigint generated always as identity,
+    queue text collate "C" not null,
+    group_key bytea not null,
+    primary key (queue, id)
+) with (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+
+-- The leases of the processes that hold claims.
+create table {schema}.claimants (
+    id bigint primary key,
+    expires_at timestamptz not null
+) with (fillfactor = 50);
+
+-- Claims on one queue take turns. They are short, and this keeps the groups' heads consistent.
+create function {schema}.lock_queue(source text) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtextextended('{schema}' || source, 0));
+end $$;
+
+-- Sends messages. Binary values are base64; times are in milliseconds.
+create function {schema}.send(
+    destinations text[], priorities smallint[], group_keys text[], delays bigint[], expiries bigint[],
+    all_headers text[], bodies text[]
+) returns xid8 language plpgsql set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+    insert into {schema}.messages (queue, priority, group_key, due_at, expires_at, headers, body)
+    select target.queue, m.priority, decode(m.group_key, 'base64'),
+        clock_timestamp() + m.delay * interval '1 ms', to_timestamp(m.expiry / 1000.0),
+        decode(m.headers, 'base64'), decode(m.body, 'base64')
+    from unnest(destinations, priorities, group_keys, delays, expiries, all_headers, bodies)
+        with ordinality m (destination, priority, group_key, delay, expiry, headers, body, place),
+    lateral (
+        select m.destination where m.destination not like 'topic:%'
+        union all
+        select queue from {schema}.sources where m.destination like 'topic:%' and topic = m.destination collate "C"
+    ) target (queue)
+    order by m.place;
+    return pg_current_xact_id();
+end $$;
+
+-- Consumes claimed messages, or fails if a claim has been lost. Rows are found by position, since
+-- under SERIALIZABLE a look-up in an index would conflict with inserts into the same page.
+create function {schema}.acknowledge(positions tid[], claims bigint[])
+returns xid8 language plpgsql set enable_seqscan = off set enable_indexscan = off set enable_bitmapscan = off
+set jit = off set plan_cache_mode = force_generic_plan as $$
+declare
+    consumed bigint;
+begin
+    with gone as (
+        delete from {schema}.messages where ctid = any (positions) and claim = any (claims)
+        returning queue, group_key
+    ), vacated as (
+        insert into {schema}.vacated_groups (queue, group_key) select * from gone where group_key is not null
+    )
+    select count(*) into consumed from gone;
+    if consumed < cardinality(positions) then
+        raise exception 'a message is no longer held by this consumer' using errcode = '40HF1';
+    end if;
+    return pg_current_xact_id();
+end $$;
+
+-- Returns the id of a group's head, and makes sure that it is not parked.
+create function {schema}.unpark_head(source text, key bytea) returns bigint language plpgsql as $$
+declare
+    head record;
+begin
+    select ctid, id, is_parked into head from {schema}.messages
+    where queue = source and group_key = key and due_at is null order by claim is null, id limit 1;
+    if head.is_parked then
+        update {schema}.messages set is_parked = false where ctid = head.ctid;
+    end if;
+    return head.id;
+end $$;
+
+-- Claims and counts up to `most` messages. Returns the seconds after which another call could
+-- find more without any message being sent, or null.
+create function {schema}.claim(source text, owner bigint, token bigint, most integer, most_bytes bigint, is_exclusive boolean)
+returns double precision language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+    -- Bounds the parking, expiring and promoting that one call does.
+    chore_limit constant integer := 2000;
+    chores integer := 0;
+    candidate record;
+    chosen tid[] := '{}';
+    next_due timestamptz;
+    -- A crash of the server may undo a claim. Its acknowledgement then fails, and nothing is lost.
+    ignored text := set_config('synchronous_commit', 'off', true);
+begin
+    perform {schema}.lock_queue(source);
+    if is_exclusive and exists (select from {schema}.messages where queue = source and claim is not null) then
+        return null;
+    end if;
+
+    select min(due_at) into next_due from {schema}.messages where queue = source and due_at is not null;
+    if next_due <= now() then
+        update {schema}.messages set due_at = null where ctid = any (array(
+            select ctid from {schema}.messages where queue = source and due_at <= now()
+            order by due_at limit chore_limit));
+    end if;
+    for candidate in delete from {schema}.vacated_groups where queue = source returning group_key loop
+        perform {schema}.unpark_head(source, candidate.group_key);
+    end loop;
+
+    for candidate in
+        select ctid, id, group_key, expires_at, octet_length(headers) + octet_length(body) as size
+        from {schema}.messages where queue = source and claim is null and due_at is null and not is_parked
+        order by priority desc, id
+    loop
+        if candidate.expires_at <= now() then
+            chores := chores + 1;
+            delete from {schema}.messages where ctid = candidate.ctid;
+            insert into {schema}.vacated_groups (queue, group_key)
+            select source, candidate.group_key where candidate.group_key is not null;
+        elsif candidate.group_key is not null and {schema}.unpark_head(source, candidate.group_key) <> candidate.id then
+            -- Out of the ready index, a long group is passed over once, not by every claim.
+            chores := chores + 1;
+            update {schema}.messages set is_parked = true where ctid = candidate.ctid;
+        else
+            chosen := chosen || candidate.ctid;
+            most_bytes := most_bytes - candidate.size;
+            -- A message that commits late could otherwise become a second head in this loop.
+            if candidate.group_key is not null then
+                update {schema}.messages set claimant = owner, claim = token, deliveries = deliveries + 1
+                where ctid = candidate.ctid;
+            end if;
+        end if;
+        exit when cardinality(chosen) >= most or most_bytes <= 0 or chores >= chore_limit;
+    end loop;
+    update {schema}.messages set claimant = owner, claim = token, deliveries = deliveries + 1
+    where ctid = any (chosen) and group_key is null;
+
+    return case when chores > 0 then 0 else extract(epoch from next_due - clock_timestamp()) end;
+end $$;
+
+-- Reads what a claim took. It runs after the claim's commit, so that a client which stops reading
+-- holds no lock.
+create function {schema}.claimed(source text, token bigint)
+returns table (id bigint, "position" text, deliveries integer, headers bytea, body bytea)
+language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+begin
+    return query select m.id, m.ctid::text, m.deliveries, m.headers, m.body from {schema}.messages m
+    where m.queue = source and m.claim = token order by m.priority desc, m.id;
+end $$;
+
+-- Renews a process's lease, and returns to their queues the messages that it no longer holds and
+-- those of dead processes. A row that is locked belongs to a branch that may yet commit, and is
+-- left for a later call. Returns the queues that got messages back.
+create function {schema}.renew_claims(
+    owner bigint, lease interval, next_token bigint, pending_tokens bigint[],
+    held_ids bigint[], held_tokens bigint[], uncounted_ids bigint[], uncounted_tokens bigint[]
+) returns setof text language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    ignored text := set_config('synchronous_commit', 'off', true);
+begin
+    insert into {schema}.claimants values (owner, clock_timestamp() + lease)
+    on conflict (id) do update set expires_at = excluded.expires_at;
+    delete from {schema}.claimants where id = any (array(
+        select id from {schema}.claimants where expires_at < now() for update skip locked));
+    return query
+    with returned as (
+        update {schema}.messages set claimant = null, claim = null, deliveries = deliveries
+            - ((id, claim) in (select * from unnest(uncounted_ids, uncounted_tokens)))::integer
+        where ctid = any (array(
+            select ctid from {schema}.messages
+            where claim is not null and case
+                when claimant = owner then claim < next_token and claim <> all (pending_tokens)
+                    and (id, claim) not in (select * from unnest(held_ids, held_tokens))
+                else claimant not in (select id from {schema}.claimants where expires_at >= now()) end
+            for update skip locked))
+        returning queue
+    )
+    select distinct queue::text collate "default" from returned;
+end $$;
+
+-- The messages of a queue that are not delayed, through the indexes that between them cover all.
+create function {schema}.undelayed(source text) returns setof {schema}.messages language sql stable as $$
+    select * from {schema}.messages where queue = source and claim is null and due_at is null and not is_parked
+    union all select * from {schema}.messages where queue = source and claim is not null
+    union all select * from {schema}.messages
+        where queue = source and group_key is not null and due_at is null and is_parked
+    union all select * from {schema}.messages where queue = source and due_at <= now()
+$$;

@@ -31,6 +31,8 @@ impl Broker {
             .split_once("://")
             .map(|(scheme, _)| scheme.to_ascii_lowercase());
         match scheme.as_deref() {
+            #[cfg(feature = "postgres")]
+            Some("postgres" | "postgresql") => Ok(Self::from(&crate::Postgres::open(name, url)?)),
             // The rest of the URL may hold a password, so it is never quoted.
             _ => Err(Error::Config(format!(
                 "resource {name}: a broker's URL starts with postgres://"

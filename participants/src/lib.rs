@@ -2,12 +2,15 @@
 //! crate.
 
 mod broker;
+pub mod conformance;
 mod consumer;
 mod delivery;
 mod destination;
 mod message;
 #[cfg(feature = "mysql")]
 mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
 pub mod transport;
 mod value;
 
@@ -20,4 +23,6 @@ pub use message::{
 };
 #[cfg(feature = "mysql")]
 pub use mysql::{MySql, MySqlGuard};
+#[cfg(feature = "postgres")]
+pub use postgres::{PgAccess, PgGuard, Postgres};
 pub use value::{MAX_VALUE_DEPTH, Value};

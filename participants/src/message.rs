@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use handfast_coordinator::Error;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::value::map_size;
 use crate::{Destination, MAX_VALUE_DEPTH, Value};
@@ -71,20 +71,26 @@ impl Body {
 
 /// Who published a message, and what it belongs to. On a JMS broker each field is the header or
 /// the property named in its description.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Envelope {
     /// The type of document in the body (`JMSType`).
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub document_type: Option<String>,
     /// A number for this publication (`eventID`). Sending sets it if it is unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub event_id: Option<i64>,
     /// The publisher (`pubId`). Sending sets it to the service's name if it is unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub pub_id: Option<String>,
     /// Who gets the error document if the message fails, instead of the publisher (`errorsTo`).
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub errors_to: Option<String>,
     /// The id by which messages are joined (`activation`).
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub activation: Option<String>,
     /// A number that matches a reply to its request (`tag`).
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tag: Option<i32>,
 }
 

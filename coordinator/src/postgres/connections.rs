@@ -1,7 +1,7 @@
 //! Connections for Handfast's own statements.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use sqlx::postgres::{PgConnectOptions, PgRow};
@@ -12,6 +12,9 @@ use crate::error::within;
 use crate::{ErrorKind, ResourceError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A connection that has been idle for longer is pinged, since not every statement can be repeated.
+const TRUSTED_IDLE_TIME: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A few connections, opened on demand.
@@ -21,7 +24,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// recovery needs. This one closes any connection that was not handed back in good order.
 pub struct Connections {
     options: PgConnectOptions,
-    idle: Mutex<Vec<PgConnection>>,
+    idle: Mutex<Vec<(PgConnection, Instant)>>,
     permits: Semaphore,
 }
 
@@ -50,7 +53,7 @@ impl Connections {
             .acquire()
             .await
             .map_err(ResourceError::unavailable)?;
-        let idle = self.idle.lock().pop();
+        let idle = self.take_idle().await;
         let is_reused = idle.is_some();
         let raw = match idle {
             Some(raw) => raw,
@@ -65,6 +68,21 @@ impl Connections {
                 _permit: permit,
             },
         })
+    }
+
+    async fn take_idle(&self) -> Option<PgConnection> {
+        let (mut raw, since) = self.idle.lock().pop()?;
+        if since.elapsed() > TRUSTED_IDLE_TIME
+            && within(PING_TIMEOUT, async {
+                Ok(sqlx::Connection::ping(&mut raw).await?)
+            })
+            .await
+            .is_err()
+        {
+            self.idle.lock().clear();
+            return None;
+        }
+        Some(raw)
     }
 
     /// Runs statements that are safe to repeat and leave no transaction open, and returns the
@@ -94,7 +112,7 @@ impl Connections {
     /// Closes the idle connections.
     pub async fn close_idle(&self) {
         let idle = std::mem::take(&mut *self.idle.lock());
-        for connection in idle {
+        for (connection, _) in idle {
             // The connection is going either way; this only spares the server's log a line.
             let _ = sqlx::Connection::close(connection).await;
         }
@@ -148,6 +166,6 @@ impl Connection<'_> {
     /// Hands the connection back for reuse. It must have no transaction open.
     pub fn release(mut self) {
         self.slot.is_healthy = true;
-        self.slot.owner.idle.lock().push(self.raw);
+        self.slot.owner.idle.lock().push((self.raw, Instant::now()));
     }
 }

@@ -1,0 +1,163 @@
+//! The sends and acknowledgements that a branch has yet to write.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use handfast_coordinator::ResourceError;
+use handfast_coordinator::postgres::{Schema, bigint_array};
+
+use super::claims::Claim;
+use super::{Queues, stored};
+use crate::postgres::script::{Script, XID};
+use crate::transport::Receipt;
+use crate::{Delivery, Destination, Message};
+
+/// How many bytes of sends are buffered before they go out early.
+const BUFFER_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub(in crate::postgres) struct Mail {
+    /// The arguments of the SQL function `send`, one element for each message.
+    columns: [ArrayLiteral; 7],
+    /// By row, so that acknowledging twice is acknowledging once.
+    acknowledged: BTreeMap<(i64, i64), Delivery>,
+    /// The queues and topics whose consumers have more to do after the commit.
+    to_wake: BTreeSet<String>,
+}
+
+impl Mail {
+    pub(in crate::postgres) fn is_used(&self) -> bool {
+        !self.acknowledged.is_empty() || !self.to_wake.is_empty()
+    }
+
+    /// Returns whether the buffer is full.
+    pub(in crate::postgres) fn send(
+        &mut self,
+        to: &Destination,
+        message: &Message,
+    ) -> Result<bool, ResourceError> {
+        if !matches!(to, Destination::Queue(_) | Destination::Topic(_)) {
+            return Err(ResourceError::permanent(
+                "the built-in broker has no temporary destinations",
+            ));
+        }
+        let (headers, body) = stored::encode(message).map_err(ResourceError::permanent)?;
+        let [
+            destinations,
+            priorities,
+            groups,
+            delays,
+            expiries,
+            all_headers,
+            bodies,
+        ] = &mut self.columns;
+        destinations.push(Some(to));
+        priorities.push(Some(message.priority));
+        groups.push_bytes(message.group.as_deref().map(str::as_bytes));
+        delays.push(
+            message
+                .delay
+                .filter(|delay| !delay.is_zero())
+                .map(|delay| delay.as_millis()),
+        );
+        expiries.push(message.expires_at.map(stored::expiry_millis));
+        all_headers.push_bytes(Some(&headers));
+        bodies.push_bytes(Some(&body));
+        self.to_wake.insert(to.to_string());
+        Ok(self
+            .columns
+            .iter()
+            .map(|column| column.0.len())
+            .sum::<usize>()
+            > BUFFER_BYTES)
+    }
+
+    pub(in crate::postgres) fn acknowledge(
+        &mut self,
+        queues: &Arc<Queues>,
+        delivery: &Delivery,
+    ) -> Result<(), ResourceError> {
+        let claim = delivery
+            .receipt::<Claim>()
+            .filter(|claim| Arc::ptr_eq(&claim.queues, queues))
+            .ok_or_else(|| {
+                ResourceError::permanent("the message was received from another resource or handle")
+            })?;
+        if !claim.is_held() {
+            return Err(ResourceError::permanent(
+                "the message is no longer held by this consumer",
+            ));
+        }
+        if claim.blocks_others {
+            self.to_wake.insert(delivery.source().to_string());
+        }
+        self.acknowledged
+            .insert((claim.row, claim.token), delivery.clone());
+        Ok(())
+    }
+
+    pub(in crate::postgres) fn write_sends(&mut self, schema: &Schema, script: &mut Script) {
+        if !self.columns[0].0.is_empty() {
+            let arguments = std::mem::take(&mut self.columns)
+                .map(ArrayLiteral::finish)
+                .join(",");
+            script.push(&format!("select {schema}.send({arguments})::text as {XID}"));
+        }
+    }
+
+    pub(in crate::postgres) fn write_acknowledgements(&self, schema: &Schema, script: &mut Script) {
+        if !self.acknowledged.is_empty() {
+            let mut positions = ArrayLiteral::default();
+            self.claims().for_each(|claim| {
+                positions.push(Some(format_args!(
+                    "({},{})",
+                    claim.position.0, claim.position.1
+                )))
+            });
+            let tokens: BTreeSet<_> = self.claims().map(|claim| claim.token).collect();
+            let (positions, tokens) = (positions.finish(), bigint_array(tokens));
+            script.push(&format!(
+                "select {schema}.acknowledge({positions}, {tokens})::text as {XID}"
+            ));
+        }
+    }
+
+    /// The server does not say which claim was lost, so all are given up.
+    pub(in crate::postgres) fn note_lost(&self) {
+        self.claims().for_each(Claim::give_back);
+    }
+
+    pub(in crate::postgres) fn note_committed(self, queues: &Arc<Queues>) {
+        self.claims().for_each(Claim::note_consumed);
+        queues.wake(self.to_wake);
+    }
+
+    fn claims(&self) -> impl Iterator<Item = &Claim> {
+        self.acknowledged.values().filter_map(Delivery::receipt)
+    }
+}
+
+/// The elements of an array literal. They need no escaping: they are numbers, base64, and names
+/// that have been validated.
+#[derive(Default)]
+struct ArrayLiteral(String);
+
+impl ArrayLiteral {
+    fn push(&mut self, element: Option<impl Display>) {
+        // Writing to a string cannot fail.
+        let _ = match element {
+            Some(element) => write!(self.0, ",\"{element}\""),
+            None => self.0.write_str(",null"),
+        };
+    }
+
+    fn push_bytes(&mut self, element: Option<&[u8]>) {
+        self.push(element.map(|bytes| BASE64_STANDARD.encode(bytes)));
+    }
+
+    fn finish(self) -> String {
+        format!("'{{{}}}'", self.0.trim_start_matches(','))
+    }
+}

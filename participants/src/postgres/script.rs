@@ -1,0 +1,154 @@
+//! Several statements in one round trip, and how far they got.
+
+use futures_util::TryStreamExt;
+use handfast_coordinator::ResourceError;
+use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
+use sqlx::{AssertSqlSafe, Either, Executor, PgConnection, Row};
+
+use super::queue::CLAIM_LOST;
+use super::server::STARTED_AT;
+
+/// The column in which a statement reports the transaction's id, if it has one.
+pub(super) const XID: &str = "xid";
+
+#[derive(Default)]
+pub(super) struct Script {
+    sql: String,
+    statements: usize,
+    /// Where the check stands, if there is one.
+    check: Option<usize>,
+}
+
+/// What a script's statements returned.
+pub(super) struct Answer {
+    /// The id that Postgres has given the transaction, which it does at the first write.
+    pub(super) xid: Option<String>,
+    pub(super) is_serializable: bool,
+}
+
+pub(super) struct Failure {
+    pub(super) error: ResourceError,
+    /// The statement that the server refused. `None` if it is not known how far the script got.
+    pub(super) refused_at: Option<usize>,
+}
+
+impl Script {
+    /// Adds one statement and returns its place. Only the last may hold several.
+    pub(super) fn push(&mut self, statement: &str) -> usize {
+        self.sql.push_str(statement);
+        self.sql.push(';');
+        self.statements += 1;
+        self.statements - 1
+    }
+
+    /// Adds a statement that fails unless this is still the branch's transaction, in good order.
+    /// Without it, COMMIT and PREPARE would answer an aborted transaction with success.
+    ///
+    /// `marker` is the value that `handfast.branch` should have, and `started_at` the time at
+    /// which the server should have started. The statement also makes the commit durable.
+    pub(super) fn push_check(&mut self, marker: u64, started_at: Option<i64>) {
+        let same_server = started_at.map(|time| format!(", 1 / ({STARTED_AT} = {time})::int"));
+        self.check = Some(self.push(&format!(
+            "select pg_current_xact_id_if_assigned()::text as {XID}, \
+             current_setting('transaction_isolation') as isolation, \
+             (case current_setting('handfast.branch', true) when '{marker}' then 'on' else 'ended early' end)::bool, \
+             case when current_setting('synchronous_commit') not in ('on', 'remote_apply') \
+             then set_config('synchronous_commit', 'on', true) end{}",
+            same_server.unwrap_or_default()
+        )));
+    }
+
+    pub(super) async fn run(self, connection: &mut PgConnection) -> Result<Answer, Failure> {
+        let mut results = connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(self.sql)));
+        let mut answer = Answer {
+            xid: None,
+            is_serializable: false,
+        };
+        let mut completed = 0;
+        loop {
+            match results.try_next().await {
+                Ok(Some(Either::Left(_))) => completed += 1,
+                Ok(Some(Either::Right(row))) => answer.take_in(&row),
+                Ok(None) => return Ok(answer),
+                Err(error) => {
+                    return Err(Failure::new(
+                        error,
+                        completed,
+                        self.check == Some(completed),
+                    ));
+                }
+            }
+        }
+    }
+}
+
+impl Answer {
+    fn take_in(&mut self, row: &PgRow) {
+        if let Ok(xid) = row.try_get(XID) {
+            self.xid = xid;
+        }
+        self.is_serializable |= row
+            .try_get::<&str, _>("isolation")
+            .is_ok_and(|level| level == "serializable");
+    }
+}
+
+impl Failure {
+    fn new(error: sqlx::Error, completed: usize, is_at_check: bool) -> Self {
+        let refusal = error
+            .as_database_error()
+            .and_then(|error| error.try_downcast_ref::<PgDatabaseError>());
+        // A pooler that loses its server reports class 08, and may have lost earlier replies too.
+        let refusal = refusal.filter(|error| {
+            error.severity() == PgSeverity::Error && !error.code().starts_with("08")
+        });
+        let refused_at = refusal.map(|_| completed);
+        let explained = refusal.and_then(|refusal| explain(refusal, is_at_check));
+        Self {
+            error: explained.unwrap_or_else(|| error.into()),
+            refused_at,
+        }
+    }
+
+    /// Whether a delivery's claim had been lost.
+    pub(super) fn is_claim_lost(&self) -> bool {
+        self.error.sql_state().as_deref() == Some(CLAIM_LOST)
+    }
+}
+
+impl From<ResourceError> for Failure {
+    /// For a failure before anything was sent.
+    fn from(error: ResourceError) -> Self {
+        Self {
+            error,
+            refused_at: Some(0),
+        }
+    }
+}
+
+fn explain(refusal: &PgDatabaseError, is_at_check: bool) -> Option<ResourceError> {
+    let is_at_prepare = refusal.routine() == Some("MarkAsPreparing");
+    Some(match refusal.code() {
+        "25P02" if is_at_check => ResourceError::permanent(
+            "a statement failed earlier in the transaction and its error was ignored; \
+             to carry on after an error, run the statement in a savepoint",
+        ),
+        "22P02" if is_at_check => ResourceError::permanent(
+            "user code ended the transaction, with COMMIT, ROLLBACK or a refused begin_with, \
+             or rolled back past messages that had been sent; what it committed itself stays",
+        ),
+        "22012" if is_at_check => {
+            ResourceError::transient("the server has restarted or been replaced")
+        }
+        "55000" if is_at_prepare => ResourceError::setup(
+            "this transaction spans resources, and the server cannot prepare one because \
+             max_prepared_transactions is 0; run ALTER SYSTEM SET max_prepared_transactions = 100, \
+             then restart the server",
+        ),
+        "53200" if is_at_prepare => ResourceError::unavailable(
+            "the server has no room for another prepared transaction; \
+             raise max_prepared_transactions, then restart the server",
+        ),
+        _ => return None,
+    })
+}
