@@ -29,6 +29,9 @@ pub enum Error {
     /// The operating system refused.
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    /// Handfast itself failed.
+    #[error(transparent)]
+    Handfast(#[from] handfast_coordinator::Error),
     /// A statement failed.
     #[error(transparent)]
     Sql(#[from] sqlx::Error),

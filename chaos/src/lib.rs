@@ -16,11 +16,14 @@
 //! ```
 
 mod error;
+pub mod orders;
 pub mod proxy;
 pub mod servers;
 pub mod steps;
 mod wait;
+mod worker;
 
 pub use error::{Error, Result};
 pub use proxy::Proxy;
 pub use wait::{PATIENCE, eventually, eventually_some, wait_for};
+pub use worker::Worker;

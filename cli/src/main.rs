@@ -2,6 +2,7 @@
 
 mod address;
 mod config;
+mod demo;
 mod exit;
 mod pipe;
 mod receive;
@@ -9,6 +10,7 @@ mod recover;
 mod resources;
 mod send;
 mod terminal;
+mod worker;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -54,6 +56,10 @@ enum Command {
     Receive(receive::Args),
     /// Resolve the transactions that dead processes left
     Recover,
+    /// Kill a worker in mid-commit on throw-away servers, and watch the recovery
+    Demo,
+    #[command(hide = true)]
+    Worker(worker::Args),
 }
 
 async fn run(cli: Cli) -> Result<(), Failure> {
@@ -61,6 +67,8 @@ async fn run(cli: Cli) -> Result<(), Failure> {
     match cli.command {
         Command::Send(args) => send::run(args, &resources()?).await,
         Command::Receive(args) => receive::run(args, &resources()?).await,
+        Command::Demo => demo::run().await,
+        Command::Worker(args) => worker::run(args, &resources()?).await,
         Command::Recover => recover::run(&resources()?).await,
     }
 }

@@ -8,18 +8,21 @@ use std::time::Duration;
 use handfast_coordinator::participant::{Enlist, Participant};
 use handfast_coordinator::postgres::{Schema, parse_url};
 use handfast_coordinator::{Coordinator, Error};
-use handfast_participants::{Broker, MySql};
+use handfast_participants::{Broker, MySql, Postgres};
 
 use crate::config::Config;
 use crate::exit::Failure;
 
 const DEFAULT_SERVICE: &str = "handfast";
+/// Connections are made on demand, so a command uses as many as it has workers.
+const POOL_SIZE: u32 = 1024;
 /// How long the last commits get to finish when a command ends. Recovery takes over after that.
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
 
 /// A resource that takes SQL.
 #[derive(Clone, Debug)]
 pub enum Database {
+    Postgres(Postgres),
     MySql(MySql),
 }
 
@@ -30,7 +33,7 @@ struct Resource {
 }
 
 impl Resource {
-    fn open(name: &str, url: &str) -> Result<Self, Error> {
+    fn open(name: &str, url: &str, schema: Option<&str>) -> Result<Self, Error> {
         if MySql::accepts(url) {
             let database = MySql::open(name, url)?;
             return Ok(Self {
@@ -39,11 +42,21 @@ impl Resource {
                 database: Some(Database::MySql(database)),
             });
         }
-        let broker = Broker::open(name, url)?;
+        let (broker, database) = if url.to_ascii_lowercase().starts_with("postgres") {
+            let mut postgres = Postgres::open_with_pool_size(name, url, POOL_SIZE)?;
+            if let Some(schema) = schema {
+                postgres = postgres.with_schema(schema)?;
+            }
+            (Broker::from(&postgres), Some(Database::Postgres(postgres)))
+        } else {
+            let hint =
+                |error| Error::Config(format!("{error}; a database's may start with mysql://"));
+            (Broker::open(name, url).map_err(hint)?, None)
+        };
         Ok(Self {
             participant: broker.participant(),
             broker: Some(broker),
-            database: None,
+            database,
         })
     }
 }
@@ -62,9 +75,10 @@ impl Resources {
         if let Some(schema) = &config.schema {
             Schema::new(&schema.value).map_err(|error| schema.mistake(error))?;
         }
+        let schema = config.schema.as_ref().map(|schema| schema.value.as_str());
         let mut by_name = BTreeMap::new();
         for setting in &config.resources {
-            let resource = Resource::open(&setting.key, &setting.value);
+            let resource = Resource::open(&setting.key, &setting.value, schema);
             by_name.insert(
                 setting.key.clone(),
                 resource.map_err(|error| setting.mistake(error))?,
