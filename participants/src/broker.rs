@@ -22,7 +22,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Chooses the broker by the URL's scheme: `postgres://` is the built-in broker.
+    /// Chooses the broker by the URL's scheme: `postgres://` is the built-in broker,
+    /// `activemq://` is ActiveMQ Classic and `artemis://` is ActiveMQ Artemis.
     ///
     /// Nothing connects until it is used, so a broker that is down does not stop start-up.
     pub fn open(name: &str, url: &str) -> Result<Self, Error> {
@@ -33,9 +34,13 @@ impl Broker {
         match scheme.as_deref() {
             #[cfg(feature = "postgres")]
             Some("postgres" | "postgresql") => Ok(Self::from(&crate::Postgres::open(name, url)?)),
+            #[cfg(feature = "activemq")]
+            Some("activemq" | "artemis") => {
+                crate::activemq::open(name, url).map(Self::from_transport)
+            }
             // The rest of the URL may hold a password, so it is never quoted.
             _ => Err(Error::Config(format!(
-                "resource {name}: a broker's URL starts with postgres://"
+                "resource {name}: a broker's URL starts with postgres://, activemq:// or artemis://"
             ))),
         }
     }

@@ -1,6 +1,8 @@
 //! Handfast's message model and resource managers. Applications use them through the `handfast`
 //! crate.
 
+#[cfg(feature = "activemq")]
+mod activemq;
 mod broker;
 pub mod conformance;
 mod consumer;

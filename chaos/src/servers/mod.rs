@@ -3,11 +3,13 @@
 //! A server stops and its folder goes when it is dropped, or when this process ends in any way.
 //! None belongs to a tokio runtime, so tests can share one through a `static`.
 
+mod activemq;
 mod mysql;
 mod pgbouncer;
 mod postgres;
 pub mod process;
 
+pub use activemq::{ActiveMq, ActiveMqBuilder, Product};
 pub use mysql::{Flavor, MySql};
 pub use pgbouncer::PgBouncer;
 pub use postgres::{Postgres, PostgresBuilder, Replication, Snapshot};

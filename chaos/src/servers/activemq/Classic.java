@@ -1,0 +1,100 @@
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.concurrent.atomic.AtomicInteger;
+import org.apache.activemq.broker.Broker;
+import org.apache.activemq.broker.BrokerFilter;
+import org.apache.activemq.broker.BrokerPlugin;
+import org.apache.activemq.broker.BrokerService;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.ConsumerBrokerExchange;
+import org.apache.activemq.broker.ProducerBrokerExchange;
+import org.apache.activemq.broker.region.Subscription;
+import org.apache.activemq.broker.region.policy.PolicyEntry;
+import org.apache.activemq.broker.region.policy.PolicyMap;
+import org.apache.activemq.command.ActiveMQQueue;
+import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.ConsumerInfo;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.MessageAck;
+
+/** ActiveMQ Classic on KahaDB. The Rust module beside this file describes its special queues. */
+public final class Classic {
+    private Classic() {}
+
+    /** Takes the plain port and then, if TLS is wanted, a TLS port and a mutual TLS port. */
+    public static void main(String[] ports) throws Exception {
+        BrokerService broker = new BrokerService();
+        broker.setBrokerName(System.getenv("BROKER_NAME"));
+        broker.setDataDirectory("data");
+        broker.setUseJmx(false);
+        broker.getSystemUsage().getMemoryUsage().setPercentOfJvmHeap(70);
+        broker.getSystemUsage().getStoreUsage().setLimit(4L << 30);
+        broker.getSystemUsage().getTempUsage().setLimit(1L << 30);
+        broker.setDestinationPolicy(policies());
+
+        broker.setPlugins(new BrokerPlugin[] {Refusals::new});
+
+        String options = "?wireFormat.maxFrameSize=10485760";
+        broker.addConnector("tcp://127.0.0.1:" + ports[0] + options);
+        if (ports.length > 1) {
+            broker.addConnector("ssl://127.0.0.1:" + ports[1] + options);
+            broker.addConnector("ssl://127.0.0.1:" + ports[2] + options + "&needClientAuth=true");
+        }
+        broker.start();
+        Files.writeString(Path.of("ready"), "");
+        broker.waitUntilStopped();
+    }
+
+    private static PolicyMap policies() {
+        PolicyEntry usual = new PolicyEntry();
+        usual.setPrioritizedMessages(true);
+        PolicyEntry small = new PolicyEntry();
+        small.setMemoryLimit(100_000);
+        PolicyMap policies = new PolicyMap();
+        policies.setDefaultEntry(usual);
+        policies.put(new ActiveMQQueue("blocking.>"), small);
+        return policies;
+    }
+
+    private static final class Refusals extends BrokerFilter {
+        private final AtomicInteger acks = new AtomicInteger();
+
+        Refusals(Broker next) {
+            super(next);
+        }
+
+        @Override
+        public void addConnection(ConnectionContext context, ConnectionInfo info) throws Exception {
+            if (!System.getenv("BROKER_PASSWORD").equals(info.getPassword())) {
+                throw new SecurityException("User name [" + info.getUserName() + "] or password is invalid.");
+            }
+            super.addConnection(context, info);
+        }
+
+        @Override
+        public void send(ProducerBrokerExchange exchange, Message message) throws Exception {
+            if (message.getDestination().getPhysicalName().startsWith("forbidden.")) {
+                throw new SecurityException("not authorized to write to " + message.getDestination());
+            }
+            super.send(exchange, message);
+        }
+
+        @Override
+        public void acknowledge(ConsumerBrokerExchange exchange, MessageAck ack) throws Exception {
+            boolean isFickle = ack.getDestination().getPhysicalName().startsWith("fickle.");
+            if (isFickle && ack.isInTransaction() && acks.incrementAndGet() % 2 == 0) {
+                throw new SecurityException("this acknowledgement is refused");
+            }
+            super.acknowledge(exchange, ack);
+        }
+
+        @Override
+        public Subscription addConsumer(ConnectionContext context, ConsumerInfo info) throws Exception {
+            boolean isAdvisory = info.getDestination().getPhysicalName().startsWith("ActiveMQ.Advisory.");
+            if (isAdvisory && "guest".equals(context.getUserName())) {
+                throw new SecurityException("not authorized to read from " + info.getDestination());
+            }
+            return super.addConsumer(context, info);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The broker as an XA resource: starting branches, and finishing them from outside.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use handfast_coordinator::participant::{
+    Branch, BranchContext, Finish, Participant, Prepared, PreparedId, Scan,
+};
+use handfast_coordinator::{ResourceError, Xid};
+
+use super::branch::BrokerBranch;
+use super::client::Client;
+use super::connection::Connection;
+use super::failure::Failure;
+use super::openwire::{Reply, TxId, Verb, WireXid};
+use super::settings::Kind;
+
+pub(super) struct Manager {
+    name: String,
+    client: Arc<Client>,
+}
+
+impl Manager {
+    pub fn new(name: &str, client: Arc<Client>) -> Self {
+        let name = name.to_owned();
+        Self { name, client }
+    }
+}
+
+#[async_trait]
+impl Participant for Manager {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn start(&self, context: &BranchContext) -> Result<Box<dyn Branch>, ResourceError> {
+        Ok(Box::new(BrokerBranch::new(
+            self.client.clone(),
+            to_wire(&context.xid),
+        )))
+    }
+
+    async fn recover(&self) -> Result<Scan, ResourceError> {
+        let connection = self.client.take_spare().await?;
+        let scan = Scan {
+            server: connection.server.clone(),
+            prepared: list(&connection).await?.iter().map(from_wire).collect(),
+        };
+        self.client.keep_spare(connection);
+        Ok(scan)
+    }
+
+    async fn commit(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
+        let connection = self.client.take_spare().await?;
+        let finish =
+            finish_listed(&connection, self.client.settings.kind, Verb::Commit, xid).await?;
+        self.client.keep_spare(connection);
+        Ok(finish)
+    }
+
+    async fn rollback(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
+        let connection = self.client.take_spare().await?;
+        let finish =
+            finish_listed(&connection, self.client.settings.kind, Verb::Rollback, xid).await?;
+        self.client.keep_spare(connection);
+        Ok(finish)
+    }
+
+    async fn forget(&self, xid: &Xid) -> Result<(), ResourceError> {
+        // Classic keeps no heuristic records, and takes a forget for a rollback.
+        if self.client.settings.kind == Kind::Classic {
+            return Ok(());
+        }
+        let connection = self.client.take_spare().await?;
+        let answer = connection.write(|wire| wire.verb(Verb::Forget, &TxId::Xa(to_wire(xid))))?;
+        match connection.wait(answer).await {
+            Err(failure) if !failure.mentions(&["ActiveMQXAException"]) => {
+                return Err(failure.into());
+            }
+            // Artemis refuses when it has no record, and leaves a prepared branch as it is.
+            _ => self.client.keep_spare(connection),
+        }
+        Ok(())
+    }
+}
+
+/// Commits or rolls back a transaction.
+pub(super) async fn finish(
+    connection: &Connection,
+    kind: Kind,
+    verb: Verb,
+    tx: &TxId,
+) -> Result<(), Failure> {
+    let answers = connection.write(|wire| {
+        let mut answers = vec![wire.verb(verb, tx)?];
+        if kind == Kind::Artemis {
+            // When it hangs up, Artemis reports success for whatever is running. An answer to
+            // one more command shows that this was not that.
+            answers.push(wire.ping()?);
+        }
+        Ok(answers)
+    })?;
+    connection.check(answers).await
+}
+
+/// Finishes a branch only if it is prepared. One that is not may still be receiving its sends,
+/// which Artemis would deliver once a rollback had erased the xid.
+async fn finish_listed(
+    connection: &Connection,
+    kind: Kind,
+    verb: Verb,
+    xid: &Xid,
+) -> Result<Finish, Failure> {
+    let xid = to_wire(xid);
+    if !list(connection).await?.contains(&xid) {
+        return Ok(Finish::UnknownXid);
+    }
+    match finish(connection, kind, verb, &TxId::Xa(xid.clone())).await {
+        Ok(()) => Ok(Finish::Done),
+        Err(failure) if failure.is_unknown_xid() => explain_unknown(connection, kind, &xid).await,
+        Err(failure) => Err(failure),
+    }
+}
+
+/// Artemis goes on listing a branch that an operator finished, but denies knowing it.
+pub(super) async fn explain_unknown(
+    connection: &Connection,
+    kind: Kind,
+    xid: &WireXid,
+) -> Result<Finish, Failure> {
+    match kind == Kind::Artemis && list(connection).await?.contains(xid) {
+        true => Ok(Finish::Heuristic),
+        false => Ok(Finish::UnknownXid),
+    }
+}
+
+async fn list(connection: &Connection) -> Result<Vec<WireXid>, Failure> {
+    let answer = connection.ask(|out, reply| out.transaction(reply, Verb::Recover, None))?;
+    match connection.wait(answer).await? {
+        Reply::Xids(xids) => Ok(xids),
+        _ => Err(connection
+            .abort("the broker did not list its prepared branches")
+            .into()),
+    }
+}
+
+fn to_wire(xid: &Xid) -> WireXid {
+    WireXid {
+        format: xid.format_id(),
+        global: Bytes::copy_from_slice(xid.global_id()),
+        branch: Bytes::copy_from_slice(xid.qualifier()),
+    }
+}
+
+fn from_wire(xid: &WireXid) -> Prepared {
+    // The brokers take xids that are longer than XA allows.
+    let id = Xid::new(xid.format, &xid.global, &xid.branch).map_or_else(
+        || {
+            let (global, branch) = (xid.global.escape_ascii(), xid.branch.escape_ascii());
+            PreparedId::Plain(format!("{}:{global}:{branch}", xid.format))
+        },
+        PreparedId::Xid,
+    );
+    Prepared { id, age: None }
+}
