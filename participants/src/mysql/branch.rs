@@ -158,8 +158,7 @@ fn start_statements(context: &BranchContext) -> String {
         format!("SET TRANSACTION ISOLATION LEVEL {};", level.as_sql())
     });
     format!(
-        "SET @handfast_wait_timeout = @@wait_timeout, wait_timeout = {idle_seconds} \
-         /*!80029 , xa_detach_on_prepare = ON */; \
+        "SET @handfast_wait_timeout = @@wait_timeout, wait_timeout = {idle_seconds}; \
          DO GET_LOCK({}, 0); {isolation} XA START {}",
         xa::lock_name(&context.xid),
         xa::literal(&context.xid),

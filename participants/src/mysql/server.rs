@@ -131,13 +131,14 @@ impl Server {
 }
 
 async fn inspect(connection: &mut MySqlConnection) -> sqlx::Result<Profile> {
-    let settings = "SELECT VERSION(), CAST(@@innodb_flush_log_at_trx_commit AS SIGNED)";
-    let (version, flush): (String, i64) =
+    let settings = "SELECT VERSION(), CAST(@@innodb_flush_log_at_trx_commit AS SIGNED),
+                           CAST(1 /*!80029 AND @@global.xa_detach_on_prepare */ AS SIGNED)";
+    let (version, flush, detaches): (String, i64, bool) =
         sqlx::query_as(settings).fetch_one(&mut *connection).await?;
     Ok(Profile {
         identity: identity(connection).await?,
         is_mariadb: is_mariadb(&version),
-        objection: objection(&version, flush),
+        objection: objection(&version, flush, detaches),
     })
 }
 
@@ -145,7 +146,7 @@ fn is_mariadb(version: &str) -> bool {
     version.contains("MariaDB")
 }
 
-fn objection(version: &str, flush_log_at_commit: i64) -> Option<String> {
+fn objection(version: &str, flush_log_at_commit: i64, detaches: bool) -> Option<String> {
     let numbers = version
         .split(['.', '-'])
         .map_while(|part| part.parse::<u32>().ok());
@@ -164,6 +165,12 @@ fn objection(version: &str, flush_log_at_commit: i64) -> Option<String> {
             "with innodb_flush_log_at_trx_commit = {flush_log_at_commit}, a crash can lose a \
              prepared branch; set it to 1"
         ))
+    } else if !detaches {
+        Some(
+            "with xa_detach_on_prepare = OFF, nobody could finish the branches of a frozen \
+             process; set it to ON"
+                .into(),
+        )
     } else {
         None
     }
@@ -205,12 +212,21 @@ mod tests {
     use super::objection;
 
     #[test]
+    fn branches_must_detach() {
+        assert!(
+            objection("9.6.0", 1, false)
+                .unwrap()
+                .contains("xa_detach_on_prepare")
+        );
+    }
+
+    #[test]
     fn versions_that_can_lose_a_prepared_branch_are_refused() {
         for version in ["5.7.44-log", "8.0.29", "10.4.34-MariaDB"] {
-            assert!(objection(version, 1).is_some(), "{version}");
+            assert!(objection(version, 1, true).is_some(), "{version}");
         }
         for version in ["8.0.30", "8.0.36-28", "9.6.0", "10.11.19-MariaDB-0+deb12u1"] {
-            assert_eq!(objection(version, 1), None);
+            assert_eq!(objection(version, 1, true), None);
         }
     }
 }
