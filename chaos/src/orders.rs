@@ -8,7 +8,7 @@ use std::sync::Arc;
 use handfast_coordinator::participant::{Enlist, Participant, PreparedId};
 use handfast_coordinator::{Coordinator, LogId, Xid};
 use handfast_participants::{Broker, MySql, Postgres};
-use sqlx::AssertSqlSafe;
+use sqlx::{AssertSqlSafe, ConnectOptions};
 use tokio::process::Command;
 
 use crate::servers::process::{Process, random_word};
@@ -205,11 +205,18 @@ impl Database {
         }
     }
 
+    /// On a new connection, since the server may have been restarted.
     async fn query(&self, sql: String) -> Result<Vec<String>> {
         let sql = AssertSqlSafe(sql);
         Ok(match self {
-            Self::Postgres(database) => sqlx::query_scalar(sql).fetch_all(database.pool()).await?,
-            Self::MySql(database) => sqlx::query_scalar(sql).fetch_all(database.pool()).await?,
+            Self::Postgres(database) => {
+                let mut connection = database.pool().connect_options().connect().await?;
+                sqlx::query_scalar(sql).fetch_all(&mut connection).await?
+            }
+            Self::MySql(database) => {
+                let mut connection = database.pool().connect_options().connect().await?;
+                sqlx::query_scalar(sql).fetch_all(&mut connection).await?
+            }
         })
     }
 }
