@@ -252,6 +252,12 @@ impl Coordinator {
         &self.shared.lease.service
     }
 
+    /// Tells this start of the coordinator from every other. It is its row's id in the log's
+    /// `incarnations` table.
+    pub fn incarnation(&self) -> i64 {
+        self.shared.log.incarnation
+    }
+
     /// The log's id, which every xid of its transactions carries.
     pub fn log_id(&self) -> LogId {
         self.shared.log.id

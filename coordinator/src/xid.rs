@@ -27,6 +27,13 @@ pub struct TransactionId {
     pub(crate) sequence: i64,
 }
 
+impl TransactionId {
+    /// Which start of which coordinator ran the transaction.
+    pub fn incarnation(&self) -> i64 {
+        self.incarnation
+    }
+}
+
 impl fmt::Display for TransactionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{:016x}", self.sequence, self.incarnation)
