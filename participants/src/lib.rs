@@ -26,5 +26,8 @@ pub use message::{
 #[cfg(feature = "mysql")]
 pub use mysql::{MySql, MySqlGuard};
 #[cfg(feature = "postgres")]
+#[doc(hidden)]
+pub use postgres::stored;
+#[cfg(feature = "postgres")]
 pub use postgres::{PgAccess, PgGuard, Postgres};
 pub use value::{MAX_VALUE_DEPTH, Value};

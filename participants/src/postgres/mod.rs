@@ -23,6 +23,7 @@ use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
 
 pub use guard::PgGuard;
+pub use queue::stored;
 
 use self::participant::PgParticipant;
 use self::server::Server;

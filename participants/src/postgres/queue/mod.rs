@@ -7,7 +7,7 @@
 mod claims;
 mod mail;
 mod receiver;
-mod stored;
+pub mod stored;
 mod wakeups;
 
 use std::any::Any;

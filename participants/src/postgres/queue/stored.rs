@@ -54,7 +54,7 @@ pub(super) fn expiry_millis(time: SystemTime) -> u64 {
 }
 
 /// The `headers` and `body` columns.
-pub(super) fn encode(message: &Message) -> serde_json::Result<(Vec<u8>, Cow<'_, [u8]>)> {
+pub fn encode(message: &Message) -> serde_json::Result<(Vec<u8>, Cow<'_, [u8]>)> {
     let (kind, body) = match &message.body {
         Body::Empty => (Kind::Empty, Cow::default()),
         Body::Text(text) => (Kind::Text, text.as_bytes().into()),
@@ -76,7 +76,8 @@ pub(super) fn encode(message: &Message) -> serde_json::Result<(Vec<u8>, Cow<'_, 
     Ok((serde_json::to_vec(&headers)?, body))
 }
 
-fn decode(headers: &[u8], body: Vec<u8>) -> Result<Message, handfast_coordinator::BoxError> {
+/// The reverse of [`encode`].
+pub fn decode(headers: &[u8], body: Vec<u8>) -> Result<Message, handfast_coordinator::BoxError> {
     let headers: Headers = serde_json::from_slice(headers)?;
     Ok(Message {
         id: headers.id.map(Cow::into_owned),
