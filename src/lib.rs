@@ -5,4 +5,5 @@ pub use handfast_coordinator::{
     Options, Outcome, RecoveryReport, ResourceError, Transaction, TransactionId, Xid, participant,
 };
 pub use handfast_participants::*;
+pub use handfast_triggers::*;
 pub use sqlx;

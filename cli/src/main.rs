@@ -7,6 +7,7 @@ mod exit;
 mod pipe;
 mod receive;
 mod recover;
+mod relay;
 mod resources;
 mod send;
 mod terminal;
@@ -54,6 +55,8 @@ enum Command {
     Send(send::Args),
     /// Print one message a line, and consume each once it is printed
     Receive(receive::Args),
+    /// Run a statement for each message and forward it, exactly once
+    Relay(relay::Args),
     /// Resolve the transactions that dead processes left
     Recover,
     /// Kill a worker in mid-commit on throw-away servers, and watch the recovery
@@ -67,6 +70,7 @@ async fn run(cli: Cli) -> Result<(), Failure> {
     match cli.command {
         Command::Send(args) => send::run(args, &resources()?).await,
         Command::Receive(args) => receive::run(args, &resources()?).await,
+        Command::Relay(args) => relay::run(args, &resources()?).await,
         Command::Demo => demo::run().await,
         Command::Worker(args) => worker::run(args, &resources()?).await,
         Command::Recover => recover::run(&resources()?).await,

@@ -7,7 +7,10 @@ use crate::resources::Resources;
 use crate::terminal::say;
 
 pub async fn run(resources: &Resources) -> Result<(), Failure> {
-    let recovery = resources.coordinate(async |coordinator| Ok(coordinator.recover().await?));
+    let recovery = resources.coordinate(async |coordinator| {
+        handfast_triggers::register_state_resource(coordinator);
+        Ok(coordinator.recover().await?)
+    });
     let report = recovery.await?;
     say(format_args!(
         "branches committed: {}, rolled back: {}",

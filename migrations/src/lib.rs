@@ -24,3 +24,9 @@ pub const QUEUE: Component = Component {
     name: "queue",
     steps: &[include_str!("../queue/001_create.sql")],
 };
+
+/// The state of triggers. It needs [`LOG`] in the same schema.
+pub const TRIGGERS: Component = Component {
+    name: "triggers",
+    steps: &[include_str!("../triggers/001_create.sql")],
+};

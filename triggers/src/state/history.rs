@@ -1,0 +1,121 @@
+//! Keys that are remembered for a while: the history, Only one joins, and lone runs.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use handfast_coordinator::postgres::{interval, literal};
+use handfast_coordinator::{Error, Transaction};
+use sqlx::Row;
+
+use super::{State, bytea, malformed};
+
+const TIDY_BATCH: usize = 10_000;
+
+impl State {
+    /// The history itself, or that of the Only one join of this name.
+    fn scope(&self, join: Option<&str>) -> String {
+        match join {
+            None => self.trigger_literal(),
+            Some(join) => literal(&format!("{}#{join}", self.trigger)),
+        }
+    }
+
+    /// Enters keys in a history, and returns those that were new. A key that another transaction
+    /// has entered waits for that one's outcome, so only a committed row makes a duplicate.
+    pub(crate) async fn remember(
+        &self,
+        tx: &Transaction,
+        join: Option<&str>,
+        keys: &[&[u8]],
+        window: Duration,
+    ) -> Result<HashSet<Vec<u8>>, Error> {
+        if keys.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let (schema, scope, window) = (&self.schema, self.scope(join), interval(window));
+        // In order, so that batches which share keys do not deadlock.
+        let sql = format!(
+            "with given as (select distinct key, sha256(key) as hash from unnest({}) key),
+             entered as (
+                 insert into {schema}.history as h
+                 select {scope}, hash, clock_timestamp() + {window} from given order by hash
+                 on conflict (trigger, key) do update set expires_at = excluded.expires_at
+                     where h.expires_at <= clock_timestamp()
+                 returning key as hash)
+             select key from given join entered using (hash)",
+            bytea_array(keys)
+        );
+        let rows = self.inside(tx, sql).await?;
+        let keys = rows.iter().map(|row| row.try_get(0).map_err(malformed));
+        keys.collect()
+    }
+
+    /// Takes keys out again, so that a dead letter can be replayed.
+    pub(crate) async fn forget(
+        &self,
+        tx: &Transaction,
+        join: Option<&str>,
+        keys: &[&[u8]],
+    ) -> Result<(), Error> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let sql = format!(
+            "delete from {}.history where trigger = {}
+             and key = any (array(select sha256(key) from unnest({}) key))",
+            self.schema,
+            self.scope(join),
+            bytea_array(keys)
+        );
+        self.inside(tx, sql).await.map(drop)
+    }
+
+    /// Records that a message is about to run alone, and returns how many of its earlier lone
+    /// runs never came back.
+    pub(crate) async fn begin_lone_run(&self, key: &[u8], run: i64) -> Result<i64, Error> {
+        let (schema, trigger, key) = (&self.schema, self.trigger_literal(), bytea(key));
+        let rows = self.outside(format!(
+            "insert into {schema}.lone_runs values ({trigger}, sha256({key}), {run})
+             on conflict do nothing;
+             select count(*) from {schema}.lone_runs
+             where trigger = {trigger} and key = sha256({key}) and run <> {run}"
+        ));
+        let count = rows.await?.pop().ok_or(sqlx::Error::RowNotFound);
+        count.and_then(|row| row.try_get(0)).map_err(malformed)
+    }
+
+    /// Erases one lone run of a message, or all of them.
+    pub(crate) async fn end_lone_runs(&self, key: &[u8], run: Option<i64>) -> Result<(), Error> {
+        let which = run
+            .map(|run| format!("and run = {run}"))
+            .unwrap_or_default();
+        let sql = format!(
+            "delete from {}.lone_runs where trigger = {} and key = sha256({}) {which}",
+            self.schema,
+            self.trigger_literal(),
+            bytea(key)
+        );
+        self.outside(sql).await.map(drop)
+    }
+
+    /// Deletes what has expired, whichever trigger left it. Returns whether there may be more.
+    pub(crate) async fn tidy(&self) -> Result<bool, Error> {
+        let schema = &self.schema;
+        let rows = self.outside(format!(
+            "delete from {schema}.lone_runs where started_at < now() - interval '30 days';
+             delete from {schema}.suspensions s where not exists (
+                 select from {schema}.incarnations i
+                 where i.id = s.incarnation and i.expires_at > now() - interval '1 day');
+             delete from {schema}.history where ctid = any (array(
+                 select ctid from {schema}.history where expires_at < now()
+                 limit {TIDY_BATCH} for update skip locked))
+             returning true"
+        ));
+        Ok(rows.await?.len() == TIDY_BATCH)
+    }
+}
+
+fn bytea_array(keys: &[&[u8]]) -> String {
+    let keys: Vec<_> = keys.iter().map(|key| bytea(key)).collect();
+    format!("array[{}]", keys.join(","))
+}
