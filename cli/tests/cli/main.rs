@@ -6,4 +6,5 @@ mod demo;
 mod project;
 mod receive;
 mod recover;
+mod relay;
 mod send;

@@ -239,6 +239,14 @@ impl Worker {
     async fn advance(&mut self) -> Result<(), Halt> {
         let sociable = self.hand.iter().take_while(|item| !item.runs_alone());
         let size = sociable.take(self.batch_limit).count().max(1);
+        if self
+            .hand
+            .iter()
+            .take(size)
+            .any(|item| !item.delivery.is_held())
+        {
+            return Err(Halt::Lost("the broker took its messages back".into()));
+        }
         let began_at = Instant::now();
         match self.attempt(size).await {
             Ok(Outcome::Done(_)) => {
