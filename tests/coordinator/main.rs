@@ -2,5 +2,12 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod conformance;
+mod lineage;
+mod lost_replies;
+mod migrations;
 mod paths;
+mod queue;
+mod recovery;
+mod sql;
 mod support;
+mod transactions;

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use handfast::sqlx::{self, AssertSqlSafe, Connection, PgConnection, Row};
-use handfast::{BoxError, Broker, Builder, Coordinator, Error, Message, Postgres, Transaction};
+use handfast::{
+    BoxError, Broker, Builder, Coordinator, Error, Message, Postgres, Transaction, TransactionId,
+};
 use handfast_chaos::servers::Postgres as Server;
 use handfast_chaos::{Proxy, eventually};
 
@@ -207,4 +209,25 @@ pub fn assert_rolled_back(result: Result<(), Error>, because: &str) -> Error {
         Err(error @ Error::RolledBack { .. }) if error.to_string().contains(because) => error,
         other => panic!("expected a rollback because of {because:?}, got {other:?}"),
     }
+}
+
+/// Leaves order `n` prepared on both resources of the two-phase path, with or without a commit
+/// row, and its owner dead.
+pub async fn strand(urls: &Urls, n: i32, is_decided: bool) -> TransactionId {
+    let (proxied, [log, db, _mq]) = urls.proxied().await;
+    let rig = proxied.start().await;
+    let tx = rig.written(n).await;
+    let id = tx.id();
+    let held = if is_decided {
+        db.hold("commit prepared")
+    } else {
+        log.hold("record_commits")
+    };
+    let commit = tokio::spawn(tx.commit());
+    held.fired().await;
+    // Dropped, it would let the request through.
+    std::mem::forget(held);
+    rig.die().await;
+    assert!(matches!(commit.await.unwrap(), Err(Error::Unknown { .. })));
+    id
 }
