@@ -126,10 +126,11 @@ pub(crate) async fn supervise(
     let order = match (order, ledger.doom()) {
         (Some(Ok(Command::Commit(reply))), None) => {
             // Cut off, a commit leaves what a crash would, and recovery takes over.
-            shared
-                .stop
-                .run_until_cancelled(Box::pin(completion.commit(reply)))
-                .await;
+            tokio::select! {
+                biased;
+                () = shared.stop.cancelled() => {}
+                () = Box::pin(completion.commit(reply)) => {}
+            }
             return;
         }
         (Some(order), _) => {
