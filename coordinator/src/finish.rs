@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::coordinator::Shared;
 use crate::log::{Entry, Record};
 use crate::participant::Finish;
-use crate::protocol::{Decision, is_confirmed_by_scan};
+use crate::protocol::{Decision, is_confirmed_by_answer, is_confirmed_by_scan};
 use crate::resource::Resource;
 use crate::{Error, ResourceError, TransactionId, Xid};
 
@@ -99,7 +99,7 @@ async fn commit_branch(
     let finish = resource
         .finish(Decision::Commit, &xid, entry.receipt.as_deref())
         .await?;
-    if finish == Finish::Done {
+    if is_confirmed_by_answer(finish, is_gone) {
         return Ok(finish);
     }
     let listing = scan?;
@@ -110,8 +110,6 @@ async fn commit_branch(
             .log
             .note_heuristic(id, &entry.resource, Decision::Commit)
             .await?;
-        Ok(finish)
-    } else if is_gone {
         Ok(finish)
     } else {
         Err(ResourceError::transient(

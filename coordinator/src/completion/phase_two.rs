@@ -7,7 +7,7 @@ use super::{Completion, outage_backoff};
 use crate::error::within;
 use crate::log::Record;
 use crate::participant::{Content, Finish};
-use crate::protocol::{BranchState, Decision};
+use crate::protocol::{BranchState, Decision, is_confirmed_by_answer};
 use crate::resource::CALL_TIMEOUT;
 use crate::supervisor::Enlisted;
 use crate::{ErrorKind, finish};
@@ -49,7 +49,9 @@ impl Completion<'_> {
             };
             let commits = self.branches.iter().filter(in_wave).map(|enlisted| async {
                 let answer = within(CALL_TIMEOUT, enlisted.branch.commit()).await;
-                matches!(answer, Ok(Finish::Done)).then(|| enlisted.resource.name().to_owned())
+                answer
+                    .is_ok_and(|answer| is_confirmed_by_answer(answer, false))
+                    .then(|| enlisted.resource.name().to_owned())
             });
             let confirmed: Vec<_> = join_all(commits).await.into_iter().flatten().collect();
             let is_whole_wave = confirmed.len() == wave.len();

@@ -24,7 +24,8 @@ mod recovery;
 
 pub use owner::{Ballot, BranchState, Candidate, Owner, Report, Step};
 pub use recovery::{
-    Facts, Outcome, OwnerFacts, Row, Verdict, is_confirmed_by_scan, judge, look_up, next_wave,
+    Facts, Outcome, OwnerFacts, Row, Verdict, is_confirmed_by_answer, is_confirmed_by_scan, judge,
+    look_up, next_wave, proves_abort,
 };
 
 /// What a row in the log says.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Decision;
-use crate::participant::Content;
+use crate::participant::{Content, Finish};
 
 /// What the log holds about one transaction, read in one snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +83,23 @@ pub fn next_wave(branches: &[(Content, bool)]) -> Vec<usize> {
 /// scan may predate the prepare, and one of another server says nothing.
 pub fn is_confirmed_by_scan(began_after_row: bool, is_same_server: bool, is_listed: bool) -> bool {
     began_after_row && is_same_server && !is_listed
+}
+
+/// Whether the answer to a commit confirms a branch. `is_gone` is what a scan
+/// [showed](is_confirmed_by_scan): a server also calls an xid unknown while another connection has it.
+pub fn is_confirmed_by_answer(answer: Finish, is_gone: bool) -> bool {
+    match answer {
+        Finish::Done => true,
+        Finish::UnknownXid => is_gone,
+        // The damage has to be recorded first.
+        Finish::Heuristic => false,
+    }
+}
+
+/// Whether the answer to a rollback makes an abort row [certain](Row::is_certain). Only a branch
+/// that was still prepared shows that the transaction had not committed and been forgotten.
+pub fn proves_abort(answer: Finish) -> bool {
+    answer == Finish::Done
 }
 
 /// The answer to a look-up by id.

@@ -11,7 +11,7 @@ use super::Sightings;
 use crate::coordinator::Shared;
 use crate::log::Record;
 use crate::participant::Finish;
-use crate::protocol::Decision;
+use crate::protocol::{Decision, proves_abort};
 use crate::{Error, ResourceError, TransactionId, finish};
 
 pub(super) async fn start_commits(
@@ -97,13 +97,11 @@ async fn abort(shared: Arc<Shared>, id: TransactionId, branches: Sightings) -> R
     }
     let rollbacks = branches.iter().map(|(resource, xid)| async {
         let finish = resource.finish(Decision::Abort, xid, None).await;
-        match finish.map_err(|cause| Error::resource(resource.name(), cause))? {
+        let finish = finish.map_err(|cause| Error::resource(resource.name(), cause))?;
+        match finish {
             Finish::Done => {
                 tracing::info!(%id, resource = resource.name(), "recovery rolled back");
                 shared.recovery.rolled_back.fetch_add(1, Ordering::Relaxed);
-                if !record.row.is_certain {
-                    at_log(&shared, shared.log.note_abort_certain(id)).await?;
-                }
             }
             Finish::Heuristic => {
                 at_log(
@@ -116,6 +114,9 @@ async fn abort(shared: Arc<Shared>, id: TransactionId, branches: Sightings) -> R
             }
             // If the branch is still there, the next scan shows it.
             Finish::UnknownXid => {}
+        }
+        if proves_abort(finish) && !record.row.is_certain {
+            at_log(&shared, shared.log.note_abort_certain(id)).await?;
         }
         Ok(())
     });
