@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod conformance;
+mod findings;
 mod lineage;
 mod lost_replies;
 mod migrations;

@@ -98,6 +98,7 @@ impl Log {
     }
 
     /// Makes sure that commit rows are durable, in one flush. Returns those that it could lock.
+    /// One that was read before it was durable may have given way to an abort row in a failover.
     pub(crate) async fn touch(
         &self,
         ids: &[TransactionId],
@@ -106,7 +107,7 @@ impl Log {
         let sql = format!(
             "update {schema}.decisions set is_commit = is_commit where ctid = any (array(
                  select ctid from {schema}.decisions
-                 where (incarnation, sequence) in (select * from unnest({ids}))
+                 where is_commit and (incarnation, sequence) in (select * from unnest({ids}))
                  for update skip locked))
              returning incarnation, sequence, {schema}.force_flush()"
         );
