@@ -17,7 +17,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 use crate::exit::Failure;
@@ -78,7 +78,15 @@ async fn run(cli: Cli) -> Result<(), Failure> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        // clap quotes what it refuses, and a URL may hold a password.
+        if error.use_stderr() && error.to_string().contains("://") {
+            let advice =
+                "URLs go in the configuration file; arguments name its resources, as in mq/in";
+            Cli::command().error(error.kind(), advice).exit();
+        }
+        error.exit()
+    });
     // sqlx's warnings about slow statements would print users' data.
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,sqlx=error".into());
     tracing_subscriber::fmt()

@@ -1,7 +1,9 @@
 //! Lost replies, lost connections and other sessions' branches.
 
+use std::time::Duration;
+
 use handfast::participant::{Enlist, Finish, PreparedId};
-use handfast::{Error, ErrorKind, MySql, Xid};
+use handfast::{Error, ErrorKind, MySql, Options, Xid};
 use handfast_chaos::steps::{Call, Hook, Moment};
 use handfast_chaos::{Proxy, eventually, eventually_some, servers};
 use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection};
@@ -109,6 +111,18 @@ async fn a_prepare_that_lands_after_the_rollback_is_swept() {
     proxy.heal();
     eventually("the sweep", async || ours(&f, &direct).await.is_empty()).await;
     assert!(f.ids().await.is_empty());
+}
+
+#[tokio::test]
+async fn the_server_frees_the_locks_of_an_owner_that_is_cut_off() {
+    let (f, proxy, _) = behind_proxy().await;
+    f.session().await;
+    let options = Options::default().timeout(Duration::from_secs(3));
+    let tx = f.coordinator.begin_with(&options).unwrap();
+    f.sql(&tx, INSERT).await.unwrap();
+    proxy.black_hole();
+    // This would fail with a lock wait timeout if the branch lived on.
+    execute(&f.direct, INSERT).await;
 }
 
 /// On MariaDB, finishing a branch while its session closes can lose it. So it must have left the

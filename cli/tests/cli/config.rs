@@ -73,10 +73,16 @@ async fn wrong_arguments_say_what_is_expected() {
     for (arguments, complaint) in [
         ("--config none.toml recover", "cannot read none.toml"),
         ("send in", "RESOURCE/QUEUE"),
+        (
+            "send postgres://u:hunter2@h/d",
+            "URLs go in the configuration file",
+        ),
         ("send qm/in", "[resources] has: mq"),
         ("receive mq/a*", "a*"),
     ] {
-        project.run(arguments, "").await.failed(2, complaint);
+        let outcome = project.run(arguments, "").await;
+        outcome.failed(2, complaint);
+        assert!(!outcome.stderr.contains("hunter2"), "{outcome:?}");
     }
 }
 
