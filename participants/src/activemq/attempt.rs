@@ -117,7 +117,7 @@ impl Batch {
 }
 
 /// A transaction that the broker may know of. Dropped before [`Attempt::finish`] has an answer, it
-/// gives up its consumers and, unless it is prepared, its connection, which rolls it back.
+/// gives up its consumers and, unless it must stay prepared, its connection, which rolls it back.
 pub(super) struct Attempt {
     client: Arc<Client>,
     lease: Lease,
@@ -126,7 +126,8 @@ pub(super) struct Attempt {
     claimed: Vec<Delivery>,
     /// Whether the broker may have the transaction.
     is_open: bool,
-    pub is_prepared: bool,
+    /// Whether it has voted yes, and has not been told to roll back.
+    pub must_stay: bool,
 }
 
 impl Attempt {
@@ -138,7 +139,7 @@ impl Attempt {
             links: Vec::new(),
             claimed: Vec::new(),
             is_open: false,
-            is_prepared: false,
+            must_stay: false,
         }
     }
 
@@ -252,6 +253,7 @@ impl Attempt {
 
     /// Commits or rolls back.
     pub async fn finish(&mut self, verb: Verb) -> Result<(), Failure> {
+        self.must_stay &= verb != Verb::Rollback;
         if self.is_open {
             if verb == Verb::Rollback && self.is_artemis() && self.links.len() > 1 {
                 // It would hand every message back to a consumer of the last connection.
@@ -284,7 +286,7 @@ impl Drop for Attempt {
         }
         // Whoever finishes the branch now, these consumers would not hear of it.
         self.links.iter().for_each(|link| link.reset());
-        if !self.is_prepared {
+        if !self.must_stay {
             self.connection()
                 .abort("a transaction on this connection was abandoned");
             if self.is_artemis() && matches!(self.tx, TxId::Xa(_)) && !self.claimed.is_empty() {

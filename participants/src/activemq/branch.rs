@@ -158,7 +158,7 @@ impl Branch for BrokerBranch {
         };
         match reply {
             Some(Reply::Integer(XA_OK)) => {
-                attempt.is_prepared = true;
+                attempt.must_stay = true;
                 let server = attempt.connection().server.clone();
                 Ok(Vote::Prepared {
                     server,

@@ -22,6 +22,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Artemis's default `transaction-timeout`, after which it rolls an unprepared branch back.
 pub(super) const ARTEMIS_BRANCH_LIFE: Duration = Duration::from_secs(300);
 
+/// Artemis frees a client id just before it closes the connection's consumers, and a message that
+/// is rolled back into a closing consumer stays there until the broker restarts.
+const CONSUMER_CLOSE_GRACE: Duration = Duration::from_millis(500);
+
 /// The pause after so many failures in a row: from 25 ms up to a second, with jitter.
 pub(super) fn backoff(failures: u32) -> Duration {
     let pause = Duration::from_millis((25u64 << failures.min(6)).min(1000));
@@ -169,8 +173,8 @@ impl Client {
         *self.spare.lock() = Some(connection);
     }
 
-    /// Rolls back, in the background, an unprepared branch whose connection was lost. Artemis
-    /// would hide its acknowledged messages until the branch timed out.
+    /// Rolls back, in the background, a branch whose connection was lost. Artemis does not list it
+    /// if it is unprepared, and would hide its acknowledged messages until it timed out.
     ///
     /// A send that arrived after the rollback would be delivered. So this goes through a
     /// connection with the lost one's client id, which the broker admits only once that has ended.
@@ -199,9 +203,19 @@ impl Client {
         });
     }
 
+    /// Waits until [`Self::clean_up_after`] has nothing more to do for `tx`.
+    pub async fn await_clean_up(&self, tx: &TxId) {
+        while self.leftovers.lock().iter().any(|(_, other)| other == tx) {
+            sleep(backoff(1)).await;
+        }
+    }
+
     async fn roll_back_leftovers(&self, connection: &Connection) -> Result<(), Failure> {
         let mut leftovers = self.leftovers.lock().clone();
         leftovers.retain(|(client_id, _)| *client_id == connection.client_id);
+        if !leftovers.is_empty() {
+            sleep(CONSUMER_CLOSE_GRACE).await;
+        }
         for leftover in leftovers {
             let answer = connection.write(|wire| wire.verb(Verb::Rollback, &leftover.1))?;
             if let Err(lost @ Failure::Lost(_)) = connection.wait(answer).await {

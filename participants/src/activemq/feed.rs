@@ -20,7 +20,7 @@ use super::browse::browse;
 use super::client::{Client, backoff};
 use super::convert;
 use super::link::Link;
-use super::openwire::{Address, ConsumerInfo, WireXid};
+use super::openwire::{Address, ConsumerInfo, Subscription, WireXid};
 use super::settings::Kind;
 use crate::transport::{Receiver, Session};
 use crate::{ConsumerOptions, Delivery, MAX_BATCH, Source};
@@ -29,8 +29,14 @@ const DEFAULT_PREFETCH: usize = 16;
 
 /// With the topic in the client id, no two subscriptions share one. The brokers delete a
 /// subscription's backlog when its client id and name turn up on another topic.
-pub(super) fn subscription_client_id(topic: &str, name: &str) -> String {
-    format!("handfast:{topic}:{name}")
+///
+/// Dots become tildes, which no name has. Artemis would escape them in the name of the
+/// subscription's queue, and OpenWire could then not address it.
+pub(super) fn subscription(topic: &str, name: &str) -> Subscription {
+    Subscription {
+        client_id: format!("handfast:{topic}:{name}").replace('.', "~"),
+        name: name.replace('.', "~"),
+    }
 }
 
 /// The feeds that some receiver or delivery keeps alive.
@@ -137,7 +143,7 @@ impl Feed {
 
     fn client_id(&self) -> Option<String> {
         match &self.source {
-            Source::Subscription { topic, name } => Some(subscription_client_id(topic, name)),
+            Source::Subscription { topic, name } => Some(subscription(topic, name).client_id),
             Source::Queue(name) => self.options.exclusive.then(|| format!("handfast:{name}")),
         }
     }
@@ -173,9 +179,11 @@ impl Feed {
             }
         };
         standby.refusals = 0;
-        let (address, subscription) = match &self.source {
+        let (address, durable) = match &self.source {
             Source::Queue(name) => (Address::queue(name), None),
-            Source::Subscription { topic, name } => (Address::topic(topic), Some(&**name)),
+            Source::Subscription { topic, name } => {
+                (Address::topic(topic), Some(subscription(topic, name)))
+            }
         };
         let prefetch = self
             .options
@@ -185,7 +193,7 @@ impl Feed {
         let info = ConsumerInfo {
             exclusive: self.options.exclusive,
             selector: self.options.selector.as_deref(),
-            subscription,
+            subscription: durable.as_ref(),
             ..ConsumerInfo::new(connection.consumer_id(), &address, prefetch)
         };
         let link = Link::open(connection, &info).await?;
@@ -199,8 +207,7 @@ impl Feed {
             (Source::Queue(name), _) => Some(name.clone()),
             (Source::Subscription { .. }, Kind::Classic) => None,
             (Source::Subscription { topic, name }, Kind::Artemis) => {
-                let [client_id, name] = [&subscription_client_id(topic, name), name]
-                    .map(|part| part.replace('.', r"\."));
+                let Subscription { client_id, name } = subscription(topic, name);
                 Some(format!("{topic}::{client_id}.{name}"))
             }
         }

@@ -38,7 +38,7 @@ use handfast_coordinator::{Error, ResourceError};
 
 use self::branch::BrokerBranch;
 use self::client::Client;
-use self::feed::{Feeds, subscription_client_id};
+use self::feed::{Feeds, subscription};
 use self::recovery::Manager;
 use self::settings::Settings;
 use crate::transport::{Receiver, Session, Transport};
@@ -83,11 +83,10 @@ impl Transport for ActiveMq {
     }
 
     async fn unsubscribe(&self, topic: &str, name: &str) -> Result<(), ResourceError> {
-        let client_id = subscription_client_id(topic, name);
+        let durable = subscription(topic, name);
         self.client.await_closing().await;
-        let connection = self.client.connect(Some(&client_id)).await?;
-        let answer =
-            connection.ask(|out, reply| out.remove_subscription(reply, &client_id, name))?;
+        let connection = self.client.connect(Some(&durable.client_id)).await?;
+        let answer = connection.ask(|out, reply| out.remove_subscription(reply, &durable))?;
         match connection.wait(answer).await {
             Err(failure) if !failure.is_missing_destination() => Err(failure.into()),
             _ => Ok(()),

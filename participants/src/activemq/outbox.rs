@@ -112,3 +112,30 @@ fn file_error(error: io::Error) -> ResourceError {
         std::env::temp_dir().display()
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numbered(number: u32) -> Packed {
+        Packed {
+            head: Bytes::from_static(b"head"),
+            tail: number.to_be_bytes().to_vec().into(),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_million_sends_come_back_in_order_and_few_stay_in_memory() {
+        let mut outbox = Outbox::default();
+        for number in 0..1_000_000 {
+            outbox.push(numbered(number)).await.unwrap();
+        }
+        assert!(outbox.recent.capacity() <= 8192);
+        let mut expected = (0..1_000_000).map(numbered);
+        for index in 0..outbox.earlier_chunks() {
+            let chunk = outbox.earlier_chunk(index).await.unwrap();
+            assert!(chunk.into_iter().all(|send| Some(send) == expected.next()));
+        }
+        assert!(outbox.last_chunk().iter().cloned().eq(expected));
+    }
+}

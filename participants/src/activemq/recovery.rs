@@ -60,6 +60,7 @@ impl Participant for Manager {
     }
 
     async fn rollback(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
+        self.client.await_clean_up(&TxId::Xa(to_wire(xid))).await;
         let connection = self.client.take_spare().await?;
         let finish =
             finish_listed(&connection, self.client.settings.kind, Verb::Rollback, xid).await?;

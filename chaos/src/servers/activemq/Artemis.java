@@ -38,8 +38,8 @@ public final class Artemis {
         String options = "?supportAdvisory=false";
         config.addAcceptorConfiguration("plain", "tcp://127.0.0.1:" + ports[0] + options);
         if (ports.length > 1) {
-            // The key and trust stores come from the JVM's own properties.
-            options += ";sslEnabled=true";
+            options += ";sslEnabled=true;keyStorePath=tls.p12;keyStorePassword=private"
+                    + ";trustStorePath=tls.p12;trustStorePassword=private";
             config.addAcceptorConfiguration("tls", "tcp://127.0.0.1:" + ports[1] + options);
             config.addAcceptorConfiguration(
                     "mutual", "tcp://127.0.0.1:" + ports[2] + options + ";needClientAuth=true");

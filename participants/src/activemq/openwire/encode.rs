@@ -6,7 +6,8 @@ use super::primitive::Writer;
 use super::types::tag;
 use super::value::{Primitive, encode_map};
 use super::{
-    AckKind, Address, ConsumerInfo, Receipt, Result, TxId, VERSION, Verb, WireMessage, message_type,
+    AckKind, Address, ConsumerInfo, Receipt, Result, Subscription, TxId, VERSION, Verb,
+    WireMessage, message_type,
 };
 
 /// A connection has one session, and that session one producer.
@@ -167,8 +168,8 @@ impl Encoder {
             out.put_i32(0); // No limit on pending messages.
             out.put_bool(true); // Dispatched by the connection's own thread.
             out.put_string(info.selector)?;
-            out.put_string(None)?;
-            out.put_string(info.subscription)?;
+            out.put_string(info.subscription.map(|durable| &*durable.client_id))?;
+            out.put_string(info.subscription.map(|durable| &*durable.name))?;
             out.put_slice(&[0, info.exclusive.into(), 0]);
             out.put_zeros(1 + 2 + 3 + 1);
             Ok(())
@@ -194,13 +195,12 @@ impl Encoder {
     pub fn remove_subscription(
         &mut self,
         reply: Option<i32>,
-        client_id: &str,
-        name: &str,
+        subscription: &Subscription,
     ) -> Result<()> {
         self.command(tag::REMOVE_SUBSCRIPTION, reply, |out, connection| {
             put_id(out, tag::CONNECTION_ID, connection, &[])?;
-            out.put_string(Some(name))?;
-            out.put_string(Some(client_id))
+            out.put_string(Some(&subscription.name))?;
+            out.put_string(Some(&subscription.client_id))
         })
     }
 

@@ -14,6 +14,8 @@ pub mod body;
 mod decode;
 mod encode;
 mod primitive;
+#[cfg(test)]
+mod tests;
 mod types;
 pub mod value;
 

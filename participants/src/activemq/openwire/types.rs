@@ -143,6 +143,15 @@ pub enum AckKind {
     Expired = 6,
 }
 
+/// What identifies a durable subscription.
+#[derive(Debug, Clone)]
+pub struct Subscription {
+    /// The client id of the one connection that may consume it.
+    pub client_id: String,
+    /// Its name.
+    pub name: String,
+}
+
 /// What a `ConsumerInfo` asks for.
 #[derive(Debug, Clone, Copy)]
 pub struct ConsumerInfo<'a> {
@@ -158,8 +167,8 @@ pub struct ConsumerInfo<'a> {
     pub exclusive: bool,
     /// A JMS selector.
     pub selector: Option<&'a str>,
-    /// The name of a durable subscription.
-    pub subscription: Option<&'a str>,
+    /// The durable subscription to consume.
+    pub subscription: Option<&'a Subscription>,
 }
 
 impl<'a> ConsumerInfo<'a> {
