@@ -2,3 +2,10 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod conformance;
+mod connections;
+mod consuming;
+mod failures;
+mod interop;
+mod refusals;
+mod sending;
+mod support;
