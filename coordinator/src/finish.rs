@@ -48,15 +48,13 @@ pub(crate) async fn commit_branches(
 /// The resource through which a branch can be reached. Another process may know the same server
 /// by another name, so one that lists the branch comes first.
 pub(crate) fn resource_for(
-    shared: &Shared,
-    id: TransactionId,
+    resources: &[Arc<Resource>],
+    xid: &Xid,
     entry: &Entry,
 ) -> Result<Arc<Resource>, ResourceError> {
-    let xid = Xid::of_branch(shared.log.id, id, &entry.resource);
-    let resources = shared.resources();
     let ranked = resources.iter().map(|resource| {
         (
-            (resource.lists(&xid), resource.name() == entry.resource),
+            (resource.lists(xid), resource.name() == entry.resource),
             resource,
         )
     });
@@ -82,8 +80,8 @@ async fn commit_branch(
     entry: &Entry,
     row_known_at: Instant,
 ) -> Result<Finish, ResourceError> {
-    let resource = resource_for(shared, id, entry)?;
     let xid = Xid::of_branch(shared.log.id, id, &entry.resource);
+    let resource = resource_for(&shared.resources(), &xid, entry)?;
     let scan = resource.scan_since(row_known_at).await;
     let is_gone = scan.as_ref().is_ok_and(|listing| {
         is_confirmed_by_scan(

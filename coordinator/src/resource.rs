@@ -105,12 +105,21 @@ impl Resource {
                 (Some(Err(_)), Ok(_)) => tracing::info!(resource, "the resource is back"),
                 _ => {}
             }
-            let result = scan.map(|scan| Arc::new(self.listing(scan, log, began_at)));
-            self.latest
-                .send_replace(Some(Sighting { began_at, result }));
+            self.note_scan(scan, log, began_at);
             tokio::time::sleep(MIN_SCAN_GAP).await;
             let _ = tokio::time::timeout(interval, self.scan_wanted.notified()).await;
         }
+    }
+
+    pub(crate) fn note_scan(
+        &self,
+        scan: Result<Scan, ResourceError>,
+        log: LogId,
+        began_at: Instant,
+    ) {
+        let result = scan.map(|scan| Arc::new(self.listing(scan, log, began_at)));
+        self.latest
+            .send_replace(Some(Sighting { began_at, result }));
     }
 
     fn listing(&self, scan: Scan, log: LogId, began_at: Instant) -> Listing {

@@ -65,7 +65,11 @@ async fn at_log<T>(
     call.await.map_err(Error::Log)
 }
 
-async fn commit(shared: Arc<Shared>, id: TransactionId, mut record: Record) -> Result<(), Error> {
+pub(crate) async fn commit(
+    shared: Arc<Shared>,
+    id: TransactionId,
+    mut record: Record,
+) -> Result<(), Error> {
     let (confirmed_before, mut committed) = (record.confirmed.len(), 0);
     let result = finish::commit_branches(&shared, id, &mut record, &mut committed).await;
     if committed > 0 {
@@ -86,7 +90,11 @@ async fn commit(shared: Arc<Shared>, id: TransactionId, mut record: Record) -> R
     result
 }
 
-async fn abort(shared: Arc<Shared>, id: TransactionId, branches: Sightings) -> Result<(), Error> {
+pub(crate) async fn abort(
+    shared: Arc<Shared>,
+    id: TransactionId,
+    branches: Sightings,
+) -> Result<(), Error> {
     // With no row, the log has just become suspect, and the next sweep says so.
     let Some(record) = at_log(&shared, shared.log.settle(id, Some(Decision::Abort), &[])).await?
     else {

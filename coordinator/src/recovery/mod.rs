@@ -1,6 +1,6 @@
 //! Recovery: sweeps that compare what the resources hold with the log, and never stop.
 
-mod job;
+pub(crate) mod job;
 mod report;
 
 use std::collections::{HashMap, HashSet};
@@ -14,16 +14,16 @@ use tokio::time::Instant;
 pub use report::{InDoubt, RecoveryReport};
 
 use crate::coordinator::Shared;
-use crate::log::{FORGET_BATCH, Record, Standing};
+use crate::log::{Entry, FORGET_BATCH, Record, Standing};
 use crate::protocol::{Decision, Verdict, judge};
 use crate::resource::Resource;
-use crate::{Error, ResourceError, TransactionId, Xid, finish};
+use crate::{Error, LogId, ResourceError, TransactionId, Xid, finish};
 
 /// Forgetting reads every row in the log, so it runs only this often within the retention time.
 const FORGETS_PER_RETENTION: u32 = 4;
 
 /// A transaction's prepared branches, and where each was seen.
-type Sightings = Vec<(Arc<Resource>, Xid)>;
+pub(crate) type Sightings = Vec<(Arc<Resource>, Xid)>;
 
 #[derive(Default)]
 pub(crate) struct Recovery {
@@ -108,17 +108,23 @@ async fn sweep(shared: &Arc<Shared>) -> Result<HashSet<TransactionId>, ResourceE
         .retain(|id, _| unresolved.contains(id));
 
     let (mut urgent, mut bookkeeping) = (HashMap::new(), HashMap::new());
+    let resources = shared.resources();
     for standing in standings {
         let id = standing.id;
         if was_busy.contains(&id) || shared.lease.is_open(id) {
             continue;
         }
         let branches = lingering.remove(&id);
-        match (triage(shared, standing), branches) {
+        match (triage(shared.log.id, &resources, standing), branches) {
             (Triage::Commit(record), Some(_)) => drop(urgent.insert(id, record)),
             (Triage::Commit(record), None) => drop(bookkeeping.insert(id, record)),
             (Triage::Abort, Some(branches)) => job::start_abort(shared, id, branches),
-            (Triage::Abort | Triage::Leave, _) => {}
+            (Triage::Abort, None) => {}
+            (Triage::Leave(verdict, reason), _) => {
+                shared
+                    .recovery
+                    .explain(id, reason, verdict != Verdict::Wait);
+            }
         }
     }
     // A dead owner leaves a second's worth of rows that only need confirming. They must not keep
@@ -132,13 +138,15 @@ async fn sweep(shared: &Arc<Shared>) -> Result<HashSet<TransactionId>, ResourceE
     Ok(unresolved)
 }
 
-enum Triage {
+pub(crate) enum Triage {
     Commit(Record),
     Abort,
-    Leave,
+    /// Nothing can be done now, for this reason.
+    Leave(Verdict, String),
 }
 
-fn triage(shared: &Shared, standing: Standing) -> Triage {
+/// What recovery does about a transaction, given the latest scans.
+pub(crate) fn triage(log: LogId, resources: &[Arc<Resource>], standing: Standing) -> Triage {
     let id = standing.id;
     let verdict = judge(standing.facts());
     let reason = match (verdict, standing.record) {
@@ -146,8 +154,8 @@ fn triage(shared: &Shared, standing: Standing) -> Triage {
             // A resource that failed over can bring back a branch that was confirmed.
             record
                 .confirmed
-                .retain(|name| !is_listed(shared, &Xid::of_branch(shared.log.id, id, name)));
-            match obstacle(shared, id, &record) {
+                .retain(|name| !is_listed(resources, &Xid::of_branch(log, id, name)));
+            match obstacle(log, resources, id, &record) {
                 None => return Triage::Commit(record),
                 Some(error) => format!("it committed, and waits for {error}"),
             }
@@ -159,35 +167,43 @@ fn triage(shared: &Shared, standing: Standing) -> Triage {
             "the log was restored, cloned or failed over, and may have lost its decision".to_owned()
         }
     };
-    shared
-        .recovery
-        .explain(id, reason, verdict != Verdict::Wait);
-    Triage::Leave
+    Triage::Leave(verdict, reason)
 }
 
-fn is_listed(shared: &Shared, xid: &Xid) -> bool {
-    shared
-        .resources()
-        .iter()
-        .any(|resource| resource.lists(xid))
+fn is_listed(resources: &[Arc<Resource>], xid: &Xid) -> bool {
+    resources.iter().any(|resource| resource.lists(xid))
 }
 
 /// Why no branch in the next wave can be reached, if that is so.
-fn obstacle(shared: &Shared, id: TransactionId, record: &Record) -> Option<Error> {
+fn obstacle(
+    log: LogId,
+    resources: &[Arc<Resource>],
+    id: TransactionId,
+    record: &Record,
+) -> Option<Error> {
     let mut obstacle = None;
     for entry in record.wave() {
-        let reachable = finish::resource_for(shared, id, &entry).and_then(|resource| {
-            let xid = Xid::of_branch(shared.log.id, id, &entry.resource);
-            match resource.latest().transpose()? {
-                Some(listing) if listing.server != entry.server && !resource.lists(&xid) => {
-                    Err(finish::moved_error(&entry, &listing.server))
-                }
-                _ => Ok(()),
-            }
-        });
-        obstacle = Some(Error::resource(&entry.resource, reachable.err()?));
+        let cause = reach(log, resources, id, &entry).err()?;
+        obstacle = Some(Error::resource(&entry.resource, cause));
     }
     obstacle
+}
+
+/// The resource that holds or held this branch, if it answered the latest scan.
+pub(crate) fn reach(
+    log: LogId,
+    resources: &[Arc<Resource>],
+    id: TransactionId,
+    entry: &Entry,
+) -> Result<Arc<Resource>, ResourceError> {
+    let xid = Xid::of_branch(log, id, &entry.resource);
+    let resource = finish::resource_for(resources, &xid, entry)?;
+    match resource.latest().transpose()? {
+        Some(listing) if listing.server != entry.server && !resource.lists(&xid) => {
+            Err(finish::moved_error(entry, &listing.server))
+        }
+        _ => Ok(resource),
+    }
 }
 
 /// Deletes the commit rows that their owners have acknowledged, once a scan of each of their
