@@ -11,8 +11,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use handfast_coordinator::admin::{Decision, Finding, Holding};
 use handfast_coordinator::participant::{
-    Branch, BranchContext, CommitFailure, Finish, LogChallenge, Participant, Scan, Vote, Work,
+    Branch, BranchContext, CommitFailure, Finish, LogChallenge, Participant, Prepared, Scan, Vote,
+    Work,
 };
 use handfast_coordinator::{ResourceError, Xid};
 
@@ -183,6 +185,26 @@ impl Participant for Hooked<Arc<dyn Participant>> {
 
     async fn forget(&self, xid: &Xid) -> Result<(), ResourceError> {
         self.inner.forget(xid).await
+    }
+
+    async fn inspect(&self) -> Result<Scan, ResourceError> {
+        self.inner.inspect().await
+    }
+
+    async fn holdings(&self, prepared: &[Prepared]) -> Result<Vec<Holding>, ResourceError> {
+        self.inner.holdings(prepared).await
+    }
+
+    async fn finish_plain(&self, name: &str, decision: Decision) -> Result<Finish, ResourceError> {
+        self.inner.finish_plain(name, decision).await
+    }
+
+    async fn diagnose(&self) -> Result<Vec<Finding>, ResourceError> {
+        self.inner.diagnose().await
+    }
+
+    async fn rehearse(&self, work: &(dyn Any + Send + Sync)) -> Result<(), ResourceError> {
+        self.inner.rehearse(work).await
     }
 }
 

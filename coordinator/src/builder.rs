@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::admin::Admin;
 use crate::lease::Lease;
 use crate::log::Log;
 use crate::options::{check_duration, check_timeout};
@@ -76,6 +77,16 @@ impl Builder {
     pub fn retention(mut self, retention: Duration) -> Self {
         self.retention = retention;
         self
+    }
+
+    /// The operator's view of this log and these resources, instead of a coordinator. Nothing
+    /// connects yet.
+    pub fn admin(self) -> Result<Admin, Error> {
+        for participant in &self.participants {
+            check_name("resource", participant.name())?;
+        }
+        let options = parse_url("the decision log", &self.log_url)?;
+        Ok(Admin::new(options, self.schema?, self.participants))
     }
 
     /// Creates or upgrades the log's tables, takes a lease and starts recovery. The log must be

@@ -1,6 +1,7 @@
 //! Handfast's commit protocol, decision log and recovery. It knows no broker and no message.
 //! Applications use it through the `handfast` crate; [`protocol`] explains how it works.
 
+pub mod admin;
 mod backoff;
 mod builder;
 mod completion;

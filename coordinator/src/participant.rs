@@ -21,6 +21,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use crate::admin::{Decision, Finding, Holding};
 pub use crate::error::within;
 pub use crate::lane::Keep;
 use crate::{Error, Isolation, ResourceError, Xid};
@@ -56,6 +57,38 @@ pub trait Participant: Send + Sync + 'static {
     /// asked at every commit of several branches, so the answer should be remembered.
     async fn is_in_log(&self, _log: &dyn LogChallenge) -> Result<bool, ResourceError> {
         Ok(false)
+    }
+
+    /// [`Participant::recover`], for an operator who only looks: it must write nothing.
+    async fn inspect(&self) -> Result<Scan, ResourceError> {
+        self.recover().await
+    }
+
+    /// Describes each of these branches in turn, for an operator.
+    async fn holdings(&self, prepared: &[Prepared]) -> Result<Vec<Holding>, ResourceError> {
+        Ok(vec![Content::Both.into(); prepared.len()])
+    }
+
+    /// Finishes what a scan listed as [`PreparedId::Plain`]. Only an operator's command leads here.
+    async fn finish_plain(
+        &self,
+        _name: &str,
+        _decision: Decision,
+    ) -> Result<Finish, ResourceError> {
+        Err(ResourceError::permanent(
+            "this branch has no valid xid; finish it with the server's own tools",
+        ))
+    }
+
+    /// Checks the server's settings, for the doctor.
+    async fn diagnose(&self) -> Result<Vec<Finding>, ResourceError> {
+        Ok(vec![Finding::ok("it lists its prepared branches")])
+    }
+
+    /// Does something harmless in a branch's [work](Branch::work) that makes it prepare, for the
+    /// doctor's probe.
+    async fn rehearse(&self, _work: &(dyn Any + Send + Sync)) -> Result<(), ResourceError> {
+        Ok(())
     }
 }
 

@@ -61,6 +61,20 @@ create table {schema}.heuristics (
     primary key (incarnation, sequence, resource)
 );
 
+-- What operators did. A row is written before the deed, and marked after it.
+create table {schema}.audit (
+    id bigint generated always as identity primary key,
+    -- A transaction's id as `handfast list` prints it, or 'log'.
+    subject text collate "C" not null,
+    action text not null,
+    operator text not null,
+    role text not null default session_user,
+    reason text not null,
+    acted_at timestamptz not null default clock_timestamp(),
+    is_done boolean not null default false
+);
+create index on {schema}.audit (subject);
+
 create function {schema}.is_acknowledged(owner {schema}.incarnations, sequence bigint)
 returns boolean language sql immutable as $$
     select sequence < owner.next_sequence and sequence <> all (owner.open_sequences)
@@ -99,14 +113,31 @@ begin
     select sequence from winners where not is_commit;
 end $$;
 
--- Notices a restore, a clone or a failover. Unless it was a failover to a synchronous standby,
--- every incarnation that began before it becomes suspect.
+create function {schema}.home_now() returns text language sql as $$
+    select system_identifier || '/' || (select oid from pg_database where datname = current_database())
+    from pg_control_system()
+$$;
+
+create function {schema}.timeline_now() returns text language sql as $$
+    select left(pg_walfile_name(pg_current_wal_lsn()), 8)
+$$;
+
+-- Whether the log was restored, cloned or failed over since it was last seen, other than to a
+-- synchronous standby. A server that was promoted while streaming has a receive position; a
+-- restored one has none.
+create function {schema}.has_moved(seen {schema}.log) returns boolean language sql as $$
+    select coalesce(seen.home <> {schema}.home_now() or seen.timeline <> {schema}.timeline_now() and not (
+        pg_last_wal_receive_lsn() is not null
+        and seen.synchronous_standbys && array['*', current_setting('cluster_name')]
+    ), false)
+$$;
+
+-- Notices that the log has moved: every incarnation that began before that becomes suspect.
 create function {schema}.check_lineage() returns void language plpgsql as $$
 declare
     seen {schema}.log;
-    home_now text := (select system_identifier from pg_control_system()) || '/'
-        || (select oid from pg_database where datname = current_database());
-    timeline_now text := left(pg_walfile_name(pg_current_wal_lsn()), 8);
+    home_now text := {schema}.home_now();
+    timeline_now text := {schema}.timeline_now();
     standbys_now text[] := '{}';
 begin
     if current_setting('synchronous_standby_names') <> '' then
@@ -124,11 +155,7 @@ begin
         return;
     end if;
     select * into seen from {schema}.log for update;
-    -- A server that was promoted while streaming has a receive position; a restored one has none.
-    if seen.home <> home_now or seen.timeline <> timeline_now and not (
-        pg_last_wal_receive_lsn() is not null
-        and seen.synchronous_standbys && array['*', current_setting('cluster_name')]
-    ) then
+    if {schema}.has_moved(seen) then
         update {schema}.incarnations set is_suspect = true;
     end if;
     update {schema}.log set home = home_now, timeline = timeline_now, synchronous_standbys = standbys_now;

@@ -2,6 +2,7 @@
 //! are described in the migration files.
 
 mod challenge;
+mod operator;
 mod record;
 mod writer;
 
@@ -11,6 +12,7 @@ use sqlx::Row as _;
 use sqlx::postgres::{PgConnectOptions, PgRow};
 use tokio::sync::Semaphore;
 
+pub(crate) use operator::{COMMIT_GRACE, Dossier, Owners};
 pub(crate) use record::{Entry, Record, Standing};
 pub(crate) use writer::Writer;
 
@@ -43,6 +45,10 @@ impl Log {
         schema
             .migrate(&connections, handfast_migrations::LOG)
             .await?;
+        Self::load(connections, schema).await
+    }
+
+    async fn load(connections: Connections, schema: Schema) -> Result<Self, ResourceError> {
         let rows = connections
             .query(format!("select id from {schema}.log"))
             .await?;

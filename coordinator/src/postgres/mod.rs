@@ -5,6 +5,7 @@
 //! That puts a whole transaction in one round trip, and passes through PgBouncer in transaction
 //! mode whatever its support for prepared statements.
 
+mod checks;
 mod connections;
 mod schema;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 use sqlx::ConnectOptions;
 use sqlx::postgres::PgConnectOptions;
 
+pub use checks::{check_grants, check_server};
 pub use connections::{Connection, Connections};
 pub use schema::Schema;
 
@@ -47,6 +49,11 @@ pub fn literal(text: &str) -> String {
         .replace('\'', "''")
         .replace('\0', "\u{fffd}");
     format!("E'{escaped}'")
+}
+
+/// Writes a name as a quoted identifier.
+pub fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 /// Writes texts as a `text[]`.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use handfast_migrations::Component;
 use sqlx::Row;
 
-use super::Connections;
+use super::{Connections, identifier};
 use crate::error::within;
 use crate::{Error, ErrorKind, ResourceError};
 
@@ -84,50 +84,69 @@ impl Schema {
         component: Component,
     ) -> Result<(), ResourceError> {
         let mut connection = connections.acquire().await?;
-        let name = self.name();
-        // CREATE SCHEMA IF NOT EXISTS needs a right on the database even if the schema exists.
         let rows = connection
             .query(format!(
                 "begin isolation level read committed, read write;
                  set local idle_in_transaction_session_timeout = '30s';
-                 set local client_min_messages = warning;
-                 select pg_advisory_xact_lock({LOCK_KEY});
-                 do $$ begin
-                     if not exists (select from pg_namespace where nspname = '{name}') then
-                         create schema {self};
-                     end if;
-                 end $$;
-                 {}; {}",
-                self.migrations_table(),
+                 {} {}",
+                self.groundwork(),
                 self.version_query(component)
             ))
             .await?;
-        let steps = self.steps_after(version_in(&rows)?, component);
+        let steps: String = self.steps(component).skip(version_in(&rows)?).collect();
         connection.query(format!("{steps} commit")).await?;
         connection.release();
         Ok(())
     }
 
-    fn migrations_table(&self) -> String {
+    /// What [`Schema::migrate`] does, as SQL that skips the steps which are applied already.
+    pub(crate) fn script(&self, components: &[Component]) -> String {
+        let mut script = self.groundwork();
+        for &component in components {
+            let applied = self.version_query(component);
+            for (version, step) in (1..).zip(self.steps(component)) {
+                script += &format!(
+                    "\ndo $step$ begin if ({applied}) < {version} then\n\n{step}\nend if; end $step$;\n"
+                );
+            }
+        }
+        script
+    }
+
+    /// What a role needs in order to use the tables that exist.
+    pub(crate) fn grants(&self, role: &str) -> String {
+        let role = identifier(role);
         format!(
-            "create table if not exists {self}.migrations (
+            "grant usage on schema {self} to {role};
+grant select, insert, update, delete on all tables in schema {self} to {role};\n"
+        )
+    }
+
+    fn groundwork(&self) -> String {
+        let name = self.name();
+        // CREATE SCHEMA IF NOT EXISTS needs a right on the database even if the schema exists.
+        format!(
+            "set local client_min_messages = warning;
+select pg_advisory_xact_lock({LOCK_KEY});
+do $$ begin
+    if not exists (select from pg_namespace where nspname = '{name}') then
+        create schema {self};
+    end if;
+end $$;
+create table if not exists {self}.migrations (
     component text not null,
     version integer not null,
     applied_at timestamptz not null default now(),
     primary key (component, version)
-)"
+);\n"
         )
     }
 
-    fn steps_after(&self, version: usize, Component { name, steps }: Component) -> String {
-        let schema = self.to_string();
-        let numbered = (1..).zip(steps).skip(version);
-        numbered
-            .map(|(version, sql): (usize, _)| {
-                let sql = sql.replace("{schema}", &schema);
-                format!("{sql}\ninsert into {self}.migrations values ('{name}', {version});\n")
-            })
-            .collect()
+    fn steps(&self, Component { name, steps }: Component) -> impl Iterator<Item = String> {
+        (1..).zip(steps).map(move |(version, sql): (usize, _)| {
+            let sql = sql.replace("{schema}", &self.to_string());
+            format!("{sql}\ninsert into {self}.migrations values ('{name}', {version});\n")
+        })
     }
 
     fn version_query(&self, Component { name, .. }: Component) -> String {

@@ -29,7 +29,8 @@ pub use recovery::{
 };
 
 /// What a row in the log says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Decision {
     /// Every branch commits.
     Commit,

@@ -19,6 +19,7 @@ mod browse;
 mod client;
 mod connection;
 mod convert;
+mod doctor;
 mod failure;
 mod feed;
 mod handshake;

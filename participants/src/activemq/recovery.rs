@@ -1,17 +1,20 @@
 //! The broker as an XA resource: starting branches, and finishing them from outside.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use handfast_coordinator::admin::{Finding, Holding};
 use handfast_coordinator::participant::{
-    Branch, BranchContext, Finish, Participant, Prepared, PreparedId, Scan,
+    Branch, BranchContext, Content, Finish, Participant, Prepared, PreparedId, Scan,
 };
 use handfast_coordinator::{ResourceError, Xid};
 
 use super::branch::BrokerBranch;
 use super::client::Client;
 use super::connection::Connection;
+use super::doctor;
 use super::failure::Failure;
 use super::openwire::{Reply, TxId, Verb, WireXid};
 use super::settings::Kind;
@@ -83,6 +86,18 @@ impl Participant for Manager {
             _ => self.client.keep_spare(connection),
         }
         Ok(())
+    }
+
+    async fn holdings(&self, prepared: &[Prepared]) -> Result<Vec<Holding>, ResourceError> {
+        Ok(vec![Content::Messages.into(); prepared.len()])
+    }
+
+    async fn diagnose(&self) -> Result<Vec<Finding>, ResourceError> {
+        Ok(doctor::findings(self.client.settings.kind))
+    }
+
+    async fn rehearse(&self, work: &(dyn Any + Send + Sync)) -> Result<(), ResourceError> {
+        doctor::rehearse(work).await
     }
 }
 

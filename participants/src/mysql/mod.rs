@@ -4,6 +4,7 @@
 //! connection can finish it, so an owner that is frozen or cut off holds nothing up.
 
 mod branch;
+mod doctor;
 mod server;
 mod xa;
 
@@ -15,7 +16,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use handfast_coordinator::participant::{Branch, BranchContext, Enlist, Finish, Participant, Scan};
+use handfast_coordinator::admin::{Finding, Holding};
+use handfast_coordinator::participant::{
+    Branch, BranchContext, Content, Enlist, Finish, Participant, Prepared, Scan,
+};
 use handfast_coordinator::{Error, ResourceError, Xid};
 use sqlx::mysql::{MySqlConnectOptions, MySqlPoolOptions};
 use sqlx::{MySqlConnection, MySqlPool};
@@ -132,6 +136,20 @@ impl Participant for Resource {
     async fn forget(&self, _xid: &Xid) -> Result<(), ResourceError> {
         // Neither server keeps a record of a branch that has been finished.
         Ok(())
+    }
+
+    async fn inspect(&self) -> Result<Scan, ResourceError> {
+        self.server.scan_without_writing().await
+    }
+
+    async fn holdings(&self, prepared: &[Prepared]) -> Result<Vec<Holding>, ResourceError> {
+        Ok(vec![Content::Rows.into(); prepared.len()])
+    }
+
+    async fn diagnose(&self) -> Result<Vec<Finding>, ResourceError> {
+        self.server
+            .with_connection(|connection| Box::pin(doctor::diagnose(connection)))
+            .await
     }
 }
 

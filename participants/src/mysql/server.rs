@@ -12,6 +12,7 @@ use super::xa::{self, Verb};
 
 const IDLE_CONNECTIONS: usize = 2;
 
+const READ_IDENTITY: &str = "SELECT id FROM handfast_identity";
 const NO_SUCH_TABLE: u16 = 1146;
 /// No right to the database or the table, no database chosen, or a read-only server.
 const NO_TABLE_ALLOWED: [u16; 5] = [1044, 1046, 1142, 1290, 1836];
@@ -43,6 +44,22 @@ impl Server {
 
     pub(super) async fn scan(&self) -> Result<Scan, ResourceError> {
         Ok(self.survey().await?.0)
+    }
+
+    /// Where no identity is stored yet, the instance's stands in.
+    pub(super) async fn scan_without_writing(&self) -> Result<Scan, ResourceError> {
+        self.with_connection(|connection| {
+            Box::pin(async move {
+                let prepared = xa::recover(connection).await?;
+                let stored = sqlx::query_scalar(READ_IDENTITY).fetch_one(&mut *connection);
+                let server = match stored.await {
+                    Ok(identity) => identity,
+                    Err(_) => instance_identity(connection).await?,
+                };
+                Ok(Scan { server, prepared })
+            })
+        })
+        .await
     }
 
     /// Fails unless a branch that is prepared here can be recovered.
@@ -98,7 +115,7 @@ impl Server {
 
     /// Runs `work`, which must be safe to repeat: an idle connection may have been cut, and then a
     /// new one takes over. A connection is kept only after a success, so cancellation closes it.
-    async fn with_connection<T>(
+    pub(super) async fn with_connection<T>(
         &self,
         work: impl Fn(&mut MySqlConnection) -> BoxFuture<'_, Result<T, ResourceError>>,
     ) -> Result<T, ResourceError> {
@@ -146,7 +163,7 @@ fn is_mariadb(version: &str) -> bool {
     version.contains("MariaDB")
 }
 
-fn objection(version: &str, flush_log_at_commit: i64, detaches: bool) -> Option<String> {
+pub(super) fn objection(version: &str, flush_log_at_commit: i64, detaches: bool) -> Option<String> {
     let numbers = version
         .split(['.', '-'])
         .map_while(|part| part.parse::<u32>().ok());
@@ -182,15 +199,20 @@ fn objection(version: &str, flush_log_at_commit: i64, detaches: bool) -> Option<
 async fn identity(connection: &mut MySqlConnection) -> sqlx::Result<String> {
     match stored_identity(connection).await {
         Err(error) if xa::number(&error).is_some_and(|code| NO_TABLE_ALLOWED.contains(&code)) => {
-            let instance = "SELECT /*!80000 @@server_uuid */ /*M! CONCAT(@@hostname, ':', @@port, @@datadir) */";
-            sqlx::query_scalar(instance).fetch_one(connection).await
+            instance_identity(connection).await
         }
         stored => stored,
     }
 }
 
+async fn instance_identity(connection: &mut MySqlConnection) -> sqlx::Result<String> {
+    let instance =
+        "SELECT /*!80000 @@server_uuid */ /*M! CONCAT(@@hostname, ':', @@port, @@datadir) */";
+    sqlx::query_scalar(instance).fetch_one(connection).await
+}
+
 async fn stored_identity(connection: &mut MySqlConnection) -> sqlx::Result<String> {
-    let read = || sqlx::query_scalar("SELECT id FROM handfast_identity");
+    let read = || sqlx::query_scalar(READ_IDENTITY);
     match read().fetch_one(&mut *connection).await {
         Err(sqlx::Error::RowNotFound) => {}
         Err(error) if xa::number(&error) == Some(NO_SUCH_TABLE) => {

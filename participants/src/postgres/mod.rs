@@ -2,9 +2,11 @@
 
 mod branch;
 mod commit;
+mod doctor;
 mod gid;
 mod guard;
 mod link;
+mod locks;
 mod participant;
 mod queue;
 mod script;

@@ -1,9 +1,11 @@
 //! Listing and finishing prepared branches.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use handfast_coordinator::admin::{Decision, Finding, Holding};
 use handfast_coordinator::participant::{
     Branch, BranchContext, Finish, LogChallenge, Participant, Prepared, Scan,
 };
@@ -12,9 +14,9 @@ use handfast_coordinator::{ResourceError, Xid};
 use sqlx::Row;
 
 use super::branch::PgBranch;
-use super::gid;
 use super::queue::Queues;
 use super::server::Server;
+use super::{PgGuard, doctor, gid, locks};
 
 pub(super) struct PgParticipant {
     pub(super) server: Arc<Server>,
@@ -65,8 +67,16 @@ pub(super) async fn finish_prepared(
     verb: &str,
     xid: &Xid,
 ) -> Result<Finish, ResourceError> {
+    finish_gid(connections, verb, &gid::spell(xid)).await
+}
+
+async fn finish_gid(
+    connections: &Connections,
+    verb: &str,
+    gid: &str,
+) -> Result<Finish, ResourceError> {
     match connections
-        .query(format!("{verb} prepared {}", literal(&gid::spell(xid))))
+        .query(format!("{verb} prepared {}", literal(gid)))
         .await
     {
         Ok(_) => Ok(Finish::Done),
@@ -125,5 +135,30 @@ impl Participant for PgParticipant {
 
     async fn is_in_log(&self, log: &dyn LogChallenge) -> Result<bool, ResourceError> {
         self.server.is_in_log(log).await
+    }
+
+    async fn holdings(&self, prepared: &[Prepared]) -> Result<Vec<Holding>, ResourceError> {
+        locks::holdings(&self.server.recovery, &self.queues.schema, prepared).await
+    }
+
+    async fn finish_plain(&self, name: &str, decision: Decision) -> Result<Finish, ResourceError> {
+        let verb = match decision {
+            Decision::Commit => "commit",
+            Decision::Abort => "rollback",
+        };
+        finish_gid(&self.server.recovery, verb, name).await
+    }
+
+    async fn diagnose(&self) -> Result<Vec<Finding>, ResourceError> {
+        doctor::diagnose(&self.server.recovery, &self.queues.schema).await
+    }
+
+    /// A transaction that has an id counts as having written.
+    async fn rehearse(&self, work: &(dyn Any + Send + Sync)) -> Result<(), ResourceError> {
+        let mut connection = PgGuard::open(work).await?;
+        let statement = sqlx::raw_sql("select pg_current_xact_id()::text");
+        Ok(sqlx::Executor::execute(&mut *connection, statement)
+            .await
+            .map(drop)?)
     }
 }
