@@ -13,7 +13,7 @@ use handfast_coordinator::participant::Enlist;
 use handfast_coordinator::postgres::{Connections, READ_COMMITTED, Schema, literal};
 use handfast_coordinator::{Coordinator, Error, ErrorKind, ResourceError, Transaction};
 use handfast_participants::{PgAccess, Postgres};
-use sqlx::postgres::{PgPoolOptions, PgRow};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor};
 
 pub(crate) use joins::Arrival;
@@ -115,14 +115,19 @@ fn bytea(bytes: &[u8]) -> String {
 /// Triggers write their history and their joins through it when none of the registered resources
 /// is in the log's database. Call it in a process that only recovers for others.
 pub fn register_state_resource(coordinator: &Coordinator) -> PgAccess {
-    let pool = PgPoolOptions::new()
-        .max_connections(POOL_SIZE)
-        .acquire_timeout(POOL_PATIENCE)
-        .test_before_acquire(false)
-        .connect_lazy_with(coordinator.log_location().0.clone());
-    let own = Postgres::from_pool(STATE_RESOURCE, pool).participant();
+    let own = state_resource(coordinator.log_location().0).participant();
     // This fails only if the name is registered already. Handles go by name, so ours then enlists
     // that one.
     let _ = coordinator.register_participant(own.clone());
     Postgres::access_as(own)
+}
+
+/// The resource of [`register_state_resource`], for an operator's view that has no coordinator.
+pub fn state_resource(log: &PgConnectOptions) -> Postgres {
+    let pool = PgPoolOptions::new()
+        .max_connections(POOL_SIZE)
+        .acquire_timeout(POOL_PATIENCE)
+        .test_before_acquire(false)
+        .connect_lazy_with(log.clone());
+    Postgres::from_pool(STATE_RESOURCE, pool)
 }

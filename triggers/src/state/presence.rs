@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
+use handfast_coordinator::Error;
+use handfast_coordinator::admin::Admin;
 use handfast_coordinator::postgres::{Connections, literal};
-use handfast_coordinator::{Coordinator, Error};
 use sqlx::Row;
 use sqlx::postgres::PgRow;
 
@@ -28,10 +29,10 @@ pub struct Suspension {
 }
 
 impl Suspension {
-    /// Lists the suspended and failed triggers of every process on the coordinator's log, the
+    /// Lists the suspended and failed triggers of every process on the log, the
     /// longest suspended first.
-    pub async fn list(coordinator: &Coordinator) -> Result<Vec<Self>, Error> {
-        let (options, schema) = coordinator.log_location();
+    pub async fn list(admin: &Admin) -> Result<Vec<Self>, Error> {
+        let (options, schema) = admin.log_location();
         let connections = Connections::new(options, 1);
         let rows = connections.query(format!(
             "select i.service, s.name, s.reason, extract(epoch from now() - s.since)::float8
