@@ -100,6 +100,11 @@ impl Broker {
         self.named(self.transport.has_consumer(queue).await)
     }
 
+    /// After how many deliveries the broker, as it is shipped, takes a message out of its queue.
+    pub fn delivery_limit(&self) -> Option<u32> {
+        self.transport.delivery_limit()
+    }
+
     /// Call this before the process exits. Messages that were given back become available at
     /// once, instead of when the broker notices that the process has gone.
     pub async fn close(&self) {

@@ -39,6 +39,11 @@ pub trait Transport: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// After how many deliveries the broker, as it is shipped, takes a message out of its queue.
+    fn delivery_limit(&self) -> Option<u32> {
+        None
+    }
+
     /// Passes on what is still on its way to the broker, such as wake-ups and deliveries that
     /// were given back, and closes idle connections. It takes a few seconds at most.
     async fn close(&self);

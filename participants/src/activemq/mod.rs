@@ -104,6 +104,11 @@ impl Transport for ActiveMq {
             .collect())
     }
 
+    fn delivery_limit(&self) -> Option<u32> {
+        // Its max-delivery-attempts. Classic leaves the limit to the client.
+        matches!(self.client.settings.kind, settings::Kind::Artemis).then_some(10)
+    }
+
     async fn close(&self) {
         self.client.close().await;
     }
