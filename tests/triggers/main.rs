@@ -4,6 +4,7 @@
 mod acknowledgement;
 mod batches;
 mod crashes;
+mod delivery_limit;
 mod error_documents;
 mod faults;
 mod history;

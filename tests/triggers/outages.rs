@@ -151,6 +151,7 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
         };
         rig.drain(rig.trigger(), check).await;
         assert_eq!(rig.rows().await, [0, 1, 2]);
+        assert_eq!(Suspension::list(&rig.coordinator).await.unwrap(), []);
     })
     .await;
 }

@@ -35,6 +35,8 @@ pub(crate) struct Settings {
     pub(crate) backoff: Backoff,
     pub(crate) monitor: Option<Monitor>,
     pub(crate) max_crashes: Option<u32>,
+    /// `None` leaves it to each broker.
+    pub(crate) delivery_limit: Option<Option<u32>>,
     pub(crate) error_documents: ErrorDocuments,
     pub(crate) history: Option<History>,
     pub(crate) drops_unmatched: bool,
@@ -72,6 +74,7 @@ impl Settings {
             backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(5)),
             monitor: None,
             max_crashes: Some(3),
+            delivery_limit: None,
             error_documents: ErrorDocuments::default(),
             history: None,
             drops_unmatched: false,

@@ -146,6 +146,13 @@ impl<S: Clone + Send + Sync + 'static> Trigger<S> {
         self.set(|it| it.max_crashes = crashes)
     }
 
+    /// After how many deliveries the broker takes a message out of its queue, or `None` for never.
+    /// The default is 10 on Artemis and never elsewhere. A message that comes near the limit is
+    /// sent to the back of its queue, where its count starts afresh.
+    pub fn delivery_limit(self, deliveries: Option<u32>) -> Self {
+        self.set(|it| it.delivery_limit = Some(deliveries))
+    }
+
     /// Whether publishers are told of dead letters. The default is [`ErrorDocuments::On`].
     pub fn error_documents(self, setting: ErrorDocuments) -> Self {
         self.set(|it| it.error_documents = setting)

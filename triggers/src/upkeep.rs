@@ -7,10 +7,11 @@ use tokio::time::{sleep, timeout};
 
 use crate::burial::{Burial, Detail};
 use crate::condition::Join;
-use crate::control::Phase;
+use crate::control::{Control, Phase};
 use crate::dead_letter::clipped;
 use crate::handler::contained;
 use crate::runtime::Runtime;
+use crate::state::STOPPED;
 use crate::{Fault, Status};
 
 const TURN_INTERVAL: Duration = Duration::from_millis(500);
@@ -32,7 +33,7 @@ pub(crate) async fn run(runtime: &Runtime) {
 
 pub(crate) async fn farewell(runtime: &Runtime) {
     let reason = suspension(runtime);
-    let record = (runtime.state).record_suspension(runtime.name(), reason.as_deref());
+    let record = runtime.state.record_suspension(reason.as_deref());
     report(runtime, record.await);
     if runtime.settings.is_serial() {
         report(runtime, runtime.state.give_up_turn().await);
@@ -178,24 +179,20 @@ fn suspension(runtime: &Runtime) -> Option<String> {
 fn reason_for(status: Status) -> Option<String> {
     match status {
         Status::Suspended(reason) => Some(clipped(reason)),
-        Status::Failed(cause) => Some(clipped(format!("stopped: {cause}"))),
+        Status::Failed(cause) => Some(clipped(format!("{STOPPED}{cause}"))),
         Status::Running | Status::Standby | Status::Stopped => None,
     }
 }
 
 async fn keep_recording(runtime: &Runtime) {
-    let mut recorded = None;
     loop {
-        let is_news = |control: &crate::control::Control| reason_for(control.status()) != recorded;
-        runtime.until(is_news).await;
-        // A write that failed may have landed, so it is repeated whatever the status is by then.
-        recorded = loop {
-            let reason = suspension(runtime);
-            let record = (runtime.state).record_suspension(runtime.name(), reason.as_deref());
-            if report(runtime, record.await).is_some() {
-                break reason;
-            }
+        let reason = suspension(runtime);
+        let record = runtime.state.record_suspension(reason.as_deref());
+        if report(runtime, record.await).is_some() {
+            let is_news = |control: &Control| reason_for(control.status()) != reason;
+            runtime.until(is_news).await;
+        } else {
             sleep(RECORD_RETRY).await;
-        };
+        }
     }
 }

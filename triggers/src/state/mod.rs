@@ -17,6 +17,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor};
 
 pub(crate) use joins::Arrival;
+pub(crate) use presence::STOPPED;
 pub use presence::Suspension;
 
 use crate::settings::Settings;
@@ -29,6 +30,7 @@ const POOL_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct State {
     /// `service/name`.
     pub(crate) trigger: String,
+    name: String,
     /// Tells this start of the trigger from every other.
     instance: i64,
     incarnation: i64,
@@ -60,6 +62,7 @@ impl State {
         };
         Ok(Self {
             trigger: format!("{}/{}", coordinator.service(), settings.name),
+            name: settings.name.clone(),
             instance: rand::random(),
             incarnation: coordinator.incarnation(),
             schema: schema.clone(),

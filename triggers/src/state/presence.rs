@@ -13,6 +13,8 @@ use super::{State, malformed};
 
 /// How many of a serial trigger's past owners are remembered.
 const PAST_OWNERS: usize = 16;
+/// How the reason of a trigger that has failed begins.
+pub(crate) const STOPPED: &str = "stopped: ";
 
 /// A trigger that takes no messages, in a process that is alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,18 +64,18 @@ impl Suspension {
 }
 
 impl State {
-    pub(crate) async fn record_suspension(
-        &self,
-        name: &str,
-        reason: Option<&str>,
-    ) -> Result<(), Error> {
+    pub(crate) async fn record_suspension(&self, reason: Option<&str>) -> Result<(), Error> {
         let (schema, instance, incarnation) = (&self.schema, self.instance, self.incarnation);
+        let name = literal(&self.name);
         let sql = match reason.map(literal) {
-            None => format!("delete from {schema}.suspensions where instance = {instance}"),
+            // A trigger that runs also clears the failure of the one that it replaces.
+            None => format!(
+                "delete from {schema}.suspensions where instance = {instance}
+                 or (incarnation = {incarnation} and name = {name} and reason like '{STOPPED}%')"
+            ),
             Some(reason) => format!(
-                "insert into {schema}.suspensions values ({instance}, {incarnation}, {}, {reason})
-                 on conflict (instance) do update set reason = excluded.reason",
-                literal(name)
+                "insert into {schema}.suspensions values ({instance}, {incarnation}, {name}, {reason})
+                 on conflict (instance) do update set reason = excluded.reason"
             ),
         };
         self.outside(sql).await.map(drop)

@@ -68,10 +68,14 @@ impl Worker {
         if self.hand.len() > size {
             self.lane.expect_more();
         }
-        tx.commit().await.map_err(|error| match error {
-            Error::Unknown { .. } => Setback::InDoubt(error),
-            error => Fault::of_commit(error).into(),
-        })?;
+        match tx.commit().await {
+            Ok(()) => {}
+            Err(error @ Error::Unknown { .. }) => return Err(Setback::InDoubt(error)),
+            Err(error) => {
+                (self.hand.range_mut(..size)).for_each(|item| item.failed_commits += 1);
+                return Err(Fault::of_commit(error).into());
+            }
+        }
         *self.runtime.counts.lock() += counts;
 
         if first.is_suspect && matches!(first.job, Job::Bury(_)) {

@@ -34,6 +34,8 @@ pub(super) struct Item {
     /// It failed in a batch, or has failed alone.
     pub(super) is_isolated: bool,
     pub(super) failed_catches: u32,
+    /// Commits that rolled back. A broker may count each as a delivery.
+    pub(super) failed_commits: u32,
     pub(super) backoff: Backoff,
 }
 
@@ -58,6 +60,7 @@ impl Item {
             is_suspect: is_redelivered_often && settings.max_crashes.is_some(),
             is_isolated: false,
             failed_catches: 0,
+            failed_commits: 0,
             backoff: settings.backoff.clone(),
             delivery,
             received,

@@ -6,6 +6,7 @@
 
 mod attempt;
 mod item;
+mod renewal;
 mod setback;
 mod work;
 
@@ -104,11 +105,14 @@ impl Worker {
                     }
                     Err(halt) => halt,
                 };
-                self.let_go();
+                self.let_go().await;
                 let Halt::Lost(cause) = halt else { break halt };
                 self.runtime.begin_outage(self.id, cause.clone());
                 opening.take();
-                if let Err(halt) = self.wait_out(cause).await {
+                if let Err(halt) = self
+                    .wait_out(cause, Some(self.broker.name().to_owned()))
+                    .await
+                {
                     break halt;
                 }
             };
@@ -139,7 +143,8 @@ impl Worker {
         }
     }
 
-    fn let_go(&mut self) {
+    async fn let_go(&mut self) {
+        self.renew_worn().await;
         self.hand
             .drain(..)
             .for_each(|item| item.delivery.put_back());
@@ -199,6 +204,7 @@ impl Worker {
             }
             if self.hand.is_empty() {
                 self.receive().await?;
+                self.renew_worn().await;
             } else {
                 self.advance().await?;
             }

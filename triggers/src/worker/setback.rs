@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use handfast_coordinator::{Error, ErrorKind};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::item::Job;
 use super::{Halt, Worker};
@@ -16,7 +16,8 @@ use crate::received::sealed::Blamed;
 /// How many connections in a row may break, with every server healthy, before the message is
 /// taken for the cause.
 const BENEFIT_OF_THE_DOUBT: u32 = 3;
-/// The work is tried again after this long, since what is down may be a resource that it never uses.
+/// When a fault names no resource, the work is tried again after this long: what is down may be
+/// one that it never uses.
 const HEALTH_PATIENCE: Duration = Duration::from_secs(10);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -24,7 +25,7 @@ impl Worker {
     pub(super) async fn after_rollback(&mut self, size: usize, blamed: Blamed) -> Result<(), Halt> {
         let Blamed { fault, culprit } = blamed;
         let kind = fault.kind();
-        if has(&fault, |error| matches!(error, Error::ShuttingDown)) {
+        if errors(&fault).any(|error| matches!(error, Error::ShuttingDown)) {
             self.runtime.enter(Phase::Stopping);
             return Err(Halt::Paused);
         }
@@ -45,7 +46,11 @@ impl Worker {
             return Err(self.fail(fault.message()));
         }
         if self.is_outage(&fault).await {
-            return self.wait_out(fault.message()).await;
+            let resource = errors(&fault).find_map(|error| match error {
+                Error::Resource { name, .. } => Some(name.clone()),
+                _ => None,
+            });
+            return self.wait_out(fault.message(), resource).await;
         }
         self.runtime.end_outage(self.id);
         if size > 1 {
@@ -63,12 +68,13 @@ impl Worker {
 
     async fn is_outage(&mut self, fault: &Fault) -> bool {
         let is_broken_connection = is_broken_connection(fault);
-        if has(fault, |error| matches!(error, Error::Log(_)))
+        if errors(fault).any(|error| matches!(error, Error::Log(_)))
             || (fault.kind() == ErrorKind::Unavailable && !is_broken_connection)
         {
             return true;
         }
-        if !is_broken_connection && !has(fault, |error| matches!(error, Error::TimedOut(_))) {
+        if !is_broken_connection && !errors(fault).any(|error| matches!(error, Error::TimedOut(_)))
+        {
             return false;
         }
         if !self.runtime.coordinator.health().await.is_ready() {
@@ -80,17 +86,30 @@ impl Worker {
     }
 
     /// The worker keeps its messages meanwhile, so that they keep their order and their counts.
-    pub(super) async fn wait_out(&mut self, cause: String) -> Result<(), Halt> {
+    pub(super) async fn wait_out(
+        &mut self,
+        cause: String,
+        resource: Option<String>,
+    ) -> Result<(), Halt> {
         self.runtime.begin_outage(self.id, cause);
         let pause = self.outage_backoff.next_pause();
         self.pause(pause).await?;
-        let is_back = async {
-            while !self.runtime.coordinator.health().await.is_ready() {
+        let began_at = Instant::now();
+        let is_in_the_way = |problem: &Error| match problem {
+            Error::Log(cause) => cause.kind() != ErrorKind::Setup,
+            Error::Resource { cause, .. } if cause.kind() == ErrorKind::Setup => false,
+            Error::Resource { name, .. } => match &resource {
+                Some(resource) => resource == name,
+                None => began_at.elapsed() < HEALTH_PATIENCE,
+            },
+            _ => false,
+        };
+        let is_over = async {
+            while (self.runtime.coordinator.health().await.problems.iter()).any(is_in_the_way) {
                 sleep(HEALTH_INTERVAL).await;
             }
         };
-        let waited = super::unless_paused(&self.runtime, timeout(HEALTH_PATIENCE, is_back));
-        waited.await.map(drop)
+        super::unless_paused(&self.runtime, is_over).await
     }
 
     /// The first message has failed on its own.
@@ -164,9 +183,8 @@ impl Worker {
     }
 }
 
-fn has(fault: &Fault, test: impl Fn(&Error) -> bool) -> bool {
-    let mut errors = fault.chain().filter_map(|error| error.downcast_ref());
-    errors.any(test)
+fn errors(fault: &Fault) -> impl Iterator<Item = &Error> {
+    fault.chain().filter_map(|error| error.downcast_ref())
 }
 
 /// Such a fault is the first sign of an outage, but a statement can cause it too. A server that
