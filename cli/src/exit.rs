@@ -15,6 +15,8 @@ pub enum Code {
     Unknown = 4,
     /// Branches are still in doubt.
     InDoubt = 5,
+    /// All is well, except that a trigger takes no messages.
+    Suspended = 6,
     /// A signal stopped the work.
     Interrupted = 130,
 }

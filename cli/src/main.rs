@@ -4,6 +4,7 @@ mod address;
 mod config;
 mod demo;
 mod exit;
+mod operator;
 mod pipe;
 mod receive;
 mod recover;
@@ -23,6 +24,7 @@ use tracing_subscriber::EnvFilter;
 use crate::exit::Failure;
 use crate::resources::Resources;
 
+const DEFAULT_CONFIG: &str = "handfast.toml";
 const EXIT_CODES: &str = "\
 Exit codes:
   0    done
@@ -31,6 +33,7 @@ Exit codes:
   3    a server could not be reached
   4    a transaction's outcome is unknown
   5    transactions are still in doubt
+  6    a trigger is suspended
   130  interrupted";
 
 /// Moves messages and rows in one transaction, and recovers what a crash leaves in doubt.
@@ -42,7 +45,7 @@ struct Cli {
         long,
         global = true,
         value_name = "FILE",
-        default_value = "handfast.toml"
+        default_value = DEFAULT_CONFIG
     )]
     config: PathBuf,
     #[command(subcommand)]
@@ -58,7 +61,9 @@ enum Command {
     /// Run a statement for each message and forward it, exactly once
     Relay(relay::Args),
     /// Resolve the transactions that dead processes left
-    Recover,
+    Recover(recover::Args),
+    #[command(flatten)]
+    Operator(operator::Command),
     /// Kill a worker in mid-commit on throw-away servers, and watch the recovery
     Demo,
     #[command(hide = true)]
@@ -73,7 +78,10 @@ async fn run(cli: Cli) -> Result<(), Failure> {
         Command::Relay(args) => relay::run(args, &resources()?).await,
         Command::Demo => demo::run().await,
         Command::Worker(args) => worker::run(args, &resources()?).await,
-        Command::Recover => recover::run(&resources()?).await,
+        Command::Recover(args) => {
+            recover::run(args, &resources()?, &operator::Advisor::new(&cli.config)).await
+        }
+        Command::Operator(command) => operator::run(command, &cli.config, Cli::command()).await,
     }
 }
 

@@ -50,7 +50,7 @@ impl Output {
     }
 
     /// Waits a moment for that to happen.
-    fn reader_has_gone(&self) -> bool {
+    pub fn reader_has_gone(&self) -> bool {
         let moment = Timespec {
             tv_sec: 0,
             tv_nsec: 200_000,

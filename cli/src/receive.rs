@@ -110,7 +110,7 @@ async fn print_and_consume(
 }
 
 /// A body as one line, from which it can be restored: printing it is the end of the message.
-fn line(body: &Body, is_terminal: bool) -> String {
+pub fn line(body: &Body, is_terminal: bool) -> String {
     let line = match (body, body.as_text()) {
         (_, Some(text)) if text.contains(['\n', '\r']) => serde_json::json!(text).to_string(),
         (_, Some(text)) => text.to_owned(),

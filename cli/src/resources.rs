@@ -5,9 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use handfast_coordinator::admin::Admin;
 use handfast_coordinator::participant::{Enlist, Participant};
 use handfast_coordinator::postgres::{Schema, parse_url};
-use handfast_coordinator::{Coordinator, Error};
+use handfast_coordinator::{Builder, Coordinator, Error};
 use handfast_participants::{Broker, MySql, Postgres};
 
 use crate::config::Config;
@@ -113,6 +114,17 @@ impl Resources {
         wrap: impl Fn(Arc<dyn Participant>) -> Arc<dyn Participant>,
         work: impl AsyncFnOnce(&Coordinator) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
+        let coordinator = self.builder(wrap).start().await?;
+        let outcome = work(&coordinator).await;
+        coordinator.shutdown(SHUTDOWN_DEADLINE).await;
+        for broker in self.by_name.values().flat_map(|resource| &resource.broker) {
+            broker.close().await;
+        }
+        outcome
+    }
+
+    /// A coordinator's settings, with every resource registered through `wrap`.
+    pub fn builder(&self, wrap: impl Fn(Arc<dyn Participant>) -> Arc<dyn Participant>) -> Builder {
         let service = self.config.service.as_ref();
         let service = service.map_or(DEFAULT_SERVICE, |setting| &setting.value);
         let mut builder = Coordinator::builder(service, &self.config.log.value);
@@ -122,13 +134,25 @@ impl Resources {
         for resource in self.by_name.values() {
             builder = builder.register_participant(wrap(resource.participant.clone()));
         }
-        let coordinator = builder.start().await?;
-        let outcome = work(&coordinator).await;
-        coordinator.shutdown(SHUTDOWN_DEADLINE).await;
-        for broker in self.by_name.values().flat_map(|resource| &resource.broker) {
-            broker.close().await;
-        }
-        outcome
+        builder
+    }
+
+    /// The operator's view. It takes in the resource through which triggers keep their state.
+    pub fn admin(&self) -> Result<Admin, Failure> {
+        let log = parse_url("the decision log", &self.config.log.value)?;
+        let builder = self.builder(|participant| participant);
+        Ok(builder
+            .register(&handfast_triggers::state_resource(&log))
+            .admin()?)
+    }
+
+    pub fn postgres(&self) -> impl Iterator<Item = &Postgres> {
+        self.by_name
+            .values()
+            .filter_map(|resource| match &resource.database {
+                Some(Database::Postgres(postgres)) => Some(postgres),
+                _ => None,
+            })
     }
 
     fn named(&self, name: &str) -> Result<&Resource, Failure> {

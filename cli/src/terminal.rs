@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::exit::Failure;
@@ -29,6 +30,17 @@ pub fn say(line: impl Display) {
 /// [`say`], on standard error.
 pub fn remark(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", neutralize(&line.to_string()));
+}
+
+/// Shows on a terminal that work goes on, until it is dropped.
+pub fn spinner(message: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
+    let spinner = ProgressBar::new_spinner()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
+        .with_message(message)
+        .with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+    spinner
 }
 
 /// Takes over SIGINT and SIGTERM from now on. The future is ready once either has come.

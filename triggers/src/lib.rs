@@ -34,6 +34,6 @@ pub use received::{Input, Joined, Raw, Received};
 pub use relay::{Relay, RelayDatabase};
 pub use running::RunningTrigger;
 pub use settings::MAX_CONCURRENCY;
-pub use state::{Suspension, register_state_resource, state_resource};
+pub use state::{STATE_RESOURCE, Suspension, register_state_resource, state_resource};
 pub use tester::{Tested, Tester};
 pub use trigger::{Acknowledge, Trigger};

@@ -69,14 +69,29 @@ impl Overview {
 
     /// Each server that did not answer, as `log` or `resource NAME`, and why.
     pub fn errors(&self) -> impl Iterator<Item = (String, &ResourceError)> {
-        let log = self.log.error.iter().map(|error| ("log".to_owned(), error));
-        log.chain(self.resources.iter().filter_map(|resource| {
-            Some((
-                format!("resource {}", resource.name),
-                resource.error.as_ref()?,
-            ))
-        }))
+        errors(&self.log, &self.resources)
     }
+}
+
+impl Detail {
+    /// As [`Overview::errors`].
+    pub fn errors(&self) -> impl Iterator<Item = (String, &ResourceError)> {
+        errors(&self.log, &self.resources)
+    }
+}
+
+fn errors<'a>(
+    log: &'a LogState,
+    resources: &'a [ResourceState],
+) -> impl Iterator<Item = (String, &'a ResourceError)> {
+    let log = log.error.iter().map(|error| ("log".to_owned(), error));
+    log.chain(
+        resources
+            .iter()
+            .filter_map(|ResourceState { name, error, .. }| {
+                Some((format!("resource {name}"), error.as_ref()?))
+            }),
+    )
 }
 
 /// How the decision log is.

@@ -1,10 +1,11 @@
 //! Recovery on demand: sweeping until nothing more can be resolved, and saying what is left.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{forget, sightings, sweep, sweep_interval};
@@ -14,7 +15,7 @@ use crate::{Coordinator, Error, ResourceError, TransactionId};
 const FRUITLESS_SWEEPS: u32 = 8;
 
 /// What [`Coordinator::recover`] did, and what it could not do.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RecoveryReport {
     /// How many branches this coordinator's recovery has committed since it started.
@@ -30,7 +31,7 @@ pub struct RecoveryReport {
 }
 
 /// A transaction that recovery has not resolved.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct InDoubt {
     /// The transaction.
@@ -47,6 +48,14 @@ impl RecoveryReport {
 }
 
 impl Coordinator {
+    /// How many branches this coordinator's recovery has committed, and how many it has rolled
+    /// back, since it started.
+    pub fn recovered(&self) -> (u64, u64) {
+        let recovery = &self.shared().recovery;
+        let read = |count: &AtomicU64| count.load(Ordering::Relaxed);
+        (read(&recovery.committed), read(&recovery.rolled_back))
+    }
+
     /// Waits out the leases of processes that have just died, and returns once what they left is
     /// resolved or stuck. Recovery also runs in the background; this call is for knowing its end.
     pub async fn recover(&self) -> Result<RecoveryReport, Error> {
@@ -104,9 +113,10 @@ impl Coordinator {
             })
             .collect();
         in_doubt.sort_by_key(|transaction| transaction.id);
+        let (committed, rolled_back) = self.recovered();
         Ok(RecoveryReport {
-            committed: shared.recovery.committed.load(Ordering::Relaxed),
-            rolled_back: shared.recovery.rolled_back.load(Ordering::Relaxed),
+            committed,
+            rolled_back,
             unreachable: resources
                 .iter()
                 .filter_map(|resource| {

@@ -22,7 +22,8 @@ pub use presence::Suspension;
 
 use crate::settings::Settings;
 
-const STATE_RESOURCE: &str = "handfast.triggers";
+/// The name of the [`state_resource`].
+pub const STATE_RESOURCE: &str = "handfast.triggers";
 const OWN_CONNECTIONS: usize = 2;
 const POOL_SIZE: u32 = 32;
 const POOL_PATIENCE: Duration = Duration::from_secs(10);
