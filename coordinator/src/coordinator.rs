@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use crate::builder::check_name;
 use crate::lease::Lease;
@@ -164,7 +165,10 @@ impl Coordinator {
         let mut attempts_left = options.max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS);
         loop {
             let transaction = self.begin_with(options)?;
-            let error = match work.clone()(&transaction).await {
+            let error = match work.clone()(&transaction)
+                .instrument(transaction.span().clone())
+                .await
+            {
                 Ok(value) => match transaction.commit().await {
                     Ok(()) => return Ok(value),
                     Err(error) => error,
@@ -178,6 +182,7 @@ impl Coordinator {
             {
                 return Err(error);
             }
+            crate::telemetry::note_retry();
             backoff.wait().await;
         }
     }

@@ -127,6 +127,7 @@ impl Lease {
             self.connection.query(sql),
         )
         .await;
+        crate::telemetry::note_log(&self.service, result.is_ok());
         let mut state = self.state.lock();
         state.failure = result.as_ref().err().cloned();
         result.map(|_| state.renewal_confirmed = state.renewal_confirmed.max(renewal))

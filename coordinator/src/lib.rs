@@ -20,6 +20,7 @@ pub mod protocol;
 mod recovery;
 mod resource;
 mod supervisor;
+mod telemetry;
 mod transaction;
 mod xid;
 

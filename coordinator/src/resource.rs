@@ -98,6 +98,7 @@ impl Resource {
             let began_at = Instant::now();
             let scan = within(CALL_TIMEOUT, self.participant.recover()).await;
             let resource = self.name();
+            crate::telemetry::note_resource(resource, scan.is_ok());
             match (self.latest(), &scan) {
                 (None | Some(Ok(_)), Err(error)) => {
                     tracing::warn!(resource, %error, "cannot list prepared branches")

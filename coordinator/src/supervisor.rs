@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::Span;
 
 use crate::completion::Completion;
 use crate::lane::LaneState;
@@ -29,6 +30,7 @@ pub(crate) struct Enlisted {
     pub(crate) resource: Arc<Resource>,
     pub(crate) xid: Xid,
     pub(crate) branch: Arc<dyn Branch>,
+    pub(crate) span: Span,
 }
 
 /// What user code and the supervisor share.
@@ -37,6 +39,7 @@ pub(crate) struct Ledger {
     pub(crate) timeout: Duration,
     pub(crate) deadline: Instant,
     pub(crate) lane: Option<Arc<LaneState>>,
+    pub(crate) span: Span,
     state: Mutex<State>,
 }
 
@@ -55,6 +58,7 @@ impl Ledger {
             timeout,
             deadline: Instant::now() + timeout,
             lane,
+            span: tracing::info_span!("transaction", %id, outcome = tracing::field::Empty),
             state: Mutex::default(),
         }
     }

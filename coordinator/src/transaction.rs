@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::sync::{OnceCell, oneshot};
 use tokio::time::Instant;
+use tracing::{Instrument, Span};
 
 use crate::lane::{Keep, LaneState};
 use crate::options::check_timeout;
@@ -46,12 +47,10 @@ impl Transaction {
         }
         let ledger = Arc::new(Ledger::new(shared.lease.open_transaction(), timeout, lane));
         let (command, orders) = oneshot::channel();
-        shared.runtime.spawn(supervise(
-            coordinator.clone(),
-            ledger.clone(),
-            orders,
-            tracked,
-        ));
+        shared.runtime.spawn(
+            supervise(coordinator.clone(), ledger.clone(), orders, tracked)
+                .instrument(ledger.span.clone()),
+        );
         let resources = shared.resources();
         Ok(Self {
             coordinator: coordinator.clone(),
@@ -66,6 +65,11 @@ impl Transaction {
     /// The id by which the outcome can be looked up.
     pub fn id(&self) -> TransactionId {
         self.ledger.id
+    }
+
+    /// The transaction's `tracing` span. [`Coordinator::run`] runs its work inside it.
+    pub fn span(&self) -> &Span {
+        &self.ledger.span
     }
 
     /// How long is left until the timeout.
@@ -128,6 +132,7 @@ impl Transaction {
             resource: resource.clone(),
             xid: context.xid.clone(),
             branch: branch.clone(),
+            span: tracing::info_span!(parent: &ledger.span, "branch", resource = resource.name()),
         })?;
         Ok((context, branch))
     }

@@ -165,6 +165,7 @@ impl Messaging<'_> {
         let to = to.into();
         to.validate()?;
         message.stamp(&self.context.service);
+        crate::TraceContext::stamp(&mut message);
         message.validate()?;
         self.in_time(self.session.send(to, message)).await
     }

@@ -13,6 +13,7 @@ mod message;
 mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod trace;
 pub mod transport;
 mod value;
 
@@ -30,4 +31,5 @@ pub use mysql::{MySql, MySqlGuard};
 pub use postgres::stored;
 #[cfg(feature = "postgres")]
 pub use postgres::{PgAccess, PgGuard, Postgres};
+pub use trace::TraceContext;
 pub use value::{MAX_VALUE_DEPTH, Value};

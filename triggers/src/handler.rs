@@ -118,8 +118,13 @@ impl<H: Handler<S, M, (), Shape>, S: Send + Sync, M: Input, Shape> Handle
         messages: Positioned,
     ) -> BoxFuture<'a, Result<(), Blamed>> {
         Box::pin(async move {
-            for (culprit, input) in contained(async { Ok(M::calls(messages)) }).await?? {
-                contained(async { self.handler.call(tx, &self.state, input).await })
+            let received = messages.iter().map(|(_, joined)| joined.last.clone());
+            let received: Vec<_> = received.collect();
+            let calls = contained(async { Ok(M::calls(messages)) }).await??;
+            let is_one_each = calls.len() == received.len();
+            for ((culprit, input), received) in calls.into_iter().zip(&received) {
+                let call = contained(async { self.handler.call(tx, &self.state, input).await });
+                crate::telemetry::traced(tx, is_one_each.then_some(received), call)
                     .await
                     .map_err(|fault| Blamed { fault, culprit })?;
             }

@@ -17,6 +17,7 @@ mod running;
 mod runtime;
 mod settings;
 mod state;
+mod telemetry;
 mod tester;
 mod trigger;
 mod upkeep;

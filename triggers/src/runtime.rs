@@ -26,6 +26,11 @@ impl Runtime {
         &self.settings.name
     }
 
+    pub(crate) fn count(&self, counts: Counts) {
+        *self.counts.lock() += counts;
+        crate::telemetry::note_counts(self.name(), counts);
+    }
+
     pub(crate) async fn until(&self, condition: impl FnMut(&Control) -> bool) {
         // The sender is ours, so the channel cannot close.
         let _ = self.control.subscribe().wait_for(condition).await;

@@ -161,7 +161,10 @@ async fn bury_expired_joins(runtime: &Runtime, limit: usize, detail: Detail) -> 
         count += parts.len() as u64;
     }
     tx.commit().await?;
-    runtime.counts.lock().dead_lettered += count;
+    runtime.count(crate::Counts {
+        dead_lettered: count,
+        ..Default::default()
+    });
     Ok(count)
 }
 

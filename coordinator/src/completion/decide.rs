@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
 
 use super::{Completion, outage_backoff};
 use crate::error::{contained, within};
@@ -12,7 +13,7 @@ use crate::log::Entry;
 use crate::participant::{CommitFailure, Vote};
 use crate::protocol::{Ballot, BranchState, Candidate, Decision, Owner, Report, Step};
 use crate::supervisor::Enlisted;
-use crate::{Error, ErrorKind, ResourceError};
+use crate::{Error, ErrorKind, ResourceError, telemetry};
 
 /// How long the last resource has to commit before the log is asked what became of it.
 const LAST_RESOURCE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,6 +35,7 @@ impl Completion<'_> {
         };
         let mut owner = Owner::new(candidates.clone());
         loop {
+            let began_at = Instant::now();
             let report = match owner.step() {
                 Step::Finish(decision) => return (Some(*decision), owner.states().to_vec()),
                 Step::GiveUp => return (None, Vec::new()),
@@ -45,6 +47,7 @@ impl Completion<'_> {
                 Step::CommitWithDecision(index) => self.commit_with_decision(*index).await,
                 Step::WriteCommit => self.write_commit().await,
             };
+            telemetry::note_phase(telemetry::phase_of(owner.step()), began_at);
             owner.advance(report);
         }
     }
@@ -54,6 +57,7 @@ impl Completion<'_> {
         enlisted: &Enlisted,
         call: impl Future<Output = Result<T, ResourceError>>,
     ) -> Result<T, Error> {
+        let call = call.instrument(enlisted.span.clone());
         let answer = timeout_at(self.ledger.deadline, contained(call, identity)).await;
         let answer = answer.map_err(|_| Error::TimedOut(self.ledger.timeout))?;
         answer.map_err(|cause| Error::resource(enlisted.resource.name(), cause))
@@ -130,6 +134,7 @@ impl Completion<'_> {
 
     async fn commit_one_phase(&mut self, index: usize) -> Report {
         let commit = self.branches[index].branch.commit_one_phase();
+        let commit = commit.instrument(self.branches[index].span.clone());
         let answer = commit_by(self.ledger.deadline + ONE_PHASE_GRACE, commit).await;
         if let Err(CommitFailure::Unknown(cause)) = &answer {
             self.answer_unknown(cause.clone());
@@ -143,6 +148,7 @@ impl Completion<'_> {
             .log
             .commit_statement(self.ledger.id, &self.entries);
         let commit = self.branches[index].branch.commit_with_decision(&statement);
+        let commit = commit.instrument(self.branches[index].span.clone());
         let answer = commit_by(Instant::now() + LAST_RESOURCE_TIMEOUT, commit).await;
         let report = self.report_local_commit(index, answer);
         if report == Report::Lost {

@@ -5,11 +5,14 @@ mod phase_two;
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use crate::coordinator::Shared;
 use crate::lane::Turn;
 use crate::log::Entry;
 use crate::protocol::Decision;
 use crate::supervisor::{Enlisted, Ledger, Reply};
+use crate::telemetry::{note_outcome, note_phase};
 use crate::{Backoff, Error, ResourceError};
 
 pub(crate) struct Completion<'a> {
@@ -45,10 +48,17 @@ impl<'a> Completion<'a> {
 
     pub(crate) async fn commit(mut self, reply: Reply) {
         self.reply = Some(reply);
+        note_phase("work", self.ledger.deadline - self.ledger.timeout);
         let (decision, states) = self.decide().await;
+        let decided_at = Instant::now();
         match decision {
-            Some(Decision::Commit) => self.commit_branches(&states).await,
+            Some(Decision::Commit) => {
+                note_outcome(&self.ledger.span, "committed");
+                self.commit_branches(&states).await;
+                note_phase("commit", decided_at);
+            }
             Some(Decision::Abort) => {
+                note_outcome(&self.ledger.span, "rolled_back");
                 self.roll_back_branches(&states).await;
                 self.answer(Decision::Abort).await;
             }
@@ -58,6 +68,7 @@ impl<'a> Completion<'a> {
     }
 
     pub(crate) async fn roll_back(mut self) {
+        note_outcome(&self.ledger.span, "rolled_back");
         self.roll_back_branches(&[]).await;
         self.shared.lease.close_transaction(self.ledger.id);
     }
@@ -83,6 +94,9 @@ impl<'a> Completion<'a> {
     }
 
     fn answer_unknown(&mut self, cause: ResourceError) {
+        if self.reply.is_some() {
+            note_outcome(&self.ledger.span, "unknown");
+        }
         self.send(Err(Error::Unknown {
             id: self.ledger.id,
             cause,

@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
 
 use super::{Completion, outage_backoff};
 use crate::error::within;
@@ -48,7 +49,8 @@ impl Completion<'_> {
                     .any(|entry| entry.resource == enlisted.resource.name())
             };
             let commits = self.branches.iter().filter(in_wave).map(|enlisted| async {
-                let answer = within(CALL_TIMEOUT, enlisted.branch.commit()).await;
+                let commit = enlisted.branch.commit().instrument(enlisted.span.clone());
+                let answer = within(CALL_TIMEOUT, commit).await;
                 answer
                     .is_ok_and(|answer| is_confirmed_by_answer(answer, false))
                     .then(|| enlisted.resource.name().to_owned())
@@ -112,10 +114,11 @@ impl Completion<'_> {
             resource,
             xid,
             branch,
+            span,
         }: Enlisted,
         may_be_prepared: bool,
     ) {
-        let answer = within(CALL_TIMEOUT, branch.rollback()).await;
+        let answer = within(CALL_TIMEOUT, branch.rollback().instrument(span)).await;
         drop(branch);
         if !may_be_prepared || matches!(answer, Ok(Finish::Done)) {
             return;

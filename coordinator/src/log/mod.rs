@@ -222,6 +222,7 @@ impl Log {
         decision: Decision,
     ) -> Result<(), ResourceError> {
         tracing::error!(%id, resource, ?decision, "heuristic damage: someone finished this branch the other way");
+        crate::telemetry::note_heuristic();
         let (schema, resource, was_commit) = (
             &self.schema,
             literal(resource),

@@ -74,6 +74,7 @@ pub(crate) async fn commit(
     let result = finish::commit_branches(&shared, id, &mut record, &mut committed).await;
     if committed > 0 {
         tracing::info!(%id, branches = committed, "recovery committed");
+        crate::telemetry::note_recovered("committed", committed);
         shared
             .recovery
             .committed
@@ -109,6 +110,7 @@ pub(crate) async fn abort(
         match finish {
             Finish::Done => {
                 tracing::info!(%id, resource = resource.name(), "recovery rolled back");
+                crate::telemetry::note_recovered("rolled_back", 1);
                 shared.recovery.rolled_back.fetch_add(1, Ordering::Relaxed);
             }
             Finish::Heuristic => {

@@ -17,6 +17,7 @@ use crate::coordinator::Shared;
 use crate::log::{Entry, FORGET_BATCH, Record, Standing};
 use crate::protocol::{Decision, Verdict, judge};
 use crate::resource::Resource;
+use crate::telemetry::Backlog;
 use crate::{Error, LogId, ResourceError, TransactionId, Xid, finish};
 
 /// Forgetting reads every row in the log, so it runs only this often within the retention time.
@@ -31,6 +32,7 @@ pub(crate) struct Recovery {
     busy: Mutex<HashSet<TransactionId>>,
     /// Why each transaction was left as it is.
     reasons: Mutex<HashMap<TransactionId, String>>,
+    backlog: Backlog,
     committed: AtomicU64,
     rolled_back: AtomicU64,
 }
@@ -101,6 +103,7 @@ async fn sweep(shared: &Arc<Shared>) -> Result<HashSet<TransactionId>, ResourceE
         .survey(&lingering.keys().copied().collect::<Vec<_>>())
         .await?;
     let unresolved: HashSet<_> = standings.iter().map(|standing| standing.id).collect();
+    (shared.recovery.backlog).note(&shared.lease.service, &unresolved);
     shared
         .recovery
         .reasons

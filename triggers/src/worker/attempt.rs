@@ -76,7 +76,7 @@ impl Worker {
                 return Err(Fault::of_commit(error).into());
             }
         }
-        *self.runtime.counts.lock() += counts;
+        self.runtime.count(counts);
 
         if first.is_suspect && matches!(first.job, Job::Bury(_)) {
             // A replay starts afresh.

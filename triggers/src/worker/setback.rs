@@ -156,7 +156,10 @@ impl Worker {
             tracing::debug!(trigger, attempt, fault, "retrying");
             item.received.attempt += 1;
             item.job = Job::Handle;
-            runtime.counts.lock().retries += 1;
+            runtime.count(crate::Counts {
+                retries: 1,
+                ..Default::default()
+            });
             return self.back_off().await;
         }
         if runtime.settings.monitor.is_none() {

@@ -38,7 +38,14 @@ impl Work<'_> {
         match self.items {
             [item] => match &item.job {
                 Job::Handle => self.handle().await,
-                Job::Catch(fault) | Job::Bury(fault) => self.dispose(item, fault).await,
+                Job::Catch(fault) | Job::Bury(fault) => {
+                    crate::telemetry::traced(
+                        self.tx,
+                        Some(&item.received),
+                        self.dispose(item, fault),
+                    )
+                    .await
+                }
             },
             _ => self.handle().await,
         }
