@@ -4,6 +4,7 @@ mod address;
 mod config;
 mod demo;
 mod exit;
+mod metrics;
 mod operator;
 mod pipe;
 mod receive;

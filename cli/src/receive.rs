@@ -28,9 +28,12 @@ pub struct Args {
     /// Exit once the queue is drained, instead of waiting for more
     #[arg(long)]
     until_empty: bool,
+    #[command(flatten)]
+    exporter: crate::metrics::Exporter,
 }
 
 pub async fn run(args: Args, resources: &Resources) -> Result<(), Failure> {
+    args.exporter.start()?;
     let broker = resources.broker(&args.from.resource)?;
     let output = Arc::new(Output::stdout().map_err(unwritable)?);
     // The coordinator is there to recover messages that a dead process holds.

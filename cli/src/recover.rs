@@ -26,9 +26,12 @@ pub struct Args {
     watch: bool,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    exporter: crate::metrics::Exporter,
 }
 
 pub async fn run(args: Args, resources: &Resources, advisor: &Advisor) -> Result<(), Failure> {
+    args.exporter.start()?;
     if args.dry_run {
         return rehearse(args.format, resources, advisor).await;
     }

@@ -42,6 +42,8 @@ pub struct Args {
     /// Exit once the queue is drained, instead of waiting for more
     #[arg(long)]
     until_empty: bool,
+    #[command(flatten)]
+    exporter: crate::metrics::Exporter,
 }
 
 fn up_to(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
@@ -49,6 +51,7 @@ fn up_to(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
 }
 
 pub async fn run(args: Args, resources: &Resources) -> Result<(), Failure> {
+    args.exporter.start()?;
     let (from, mut relay) = (&args.from, Relay::default());
     if let (Some(name), Some(statement)) = (&args.db, &args.sql) {
         let database = match resources.database(name)?.clone() {
