@@ -43,9 +43,11 @@ pub struct ForgetArgs {
 pub enum LogCommand {
     /// Trust a log that was restored or failed over, so that recovery decides again
     Confirm(Consent),
+    /// Mark a log as restored, where it cannot notice that by itself
+    Distrust(Consent),
     /// Give a cloned log its own id, so that it leaves the original's branches alone
     NewId(Consent),
-    /// Print who did either, when and why
+    /// Print who did any of these, when and why
     History(Format),
 }
 
@@ -83,6 +85,7 @@ pub async fn forget(args: ForgetArgs, resources: &Resources) -> Result<(), Failu
 pub async fn log(command: LogCommand, resources: &Resources) -> Result<(), Failure> {
     match command {
         LogCommand::Confirm(consent) => change(Action::ConfirmLog, consent, resources).await,
+        LogCommand::Distrust(consent) => change(Action::DistrustLog, consent, resources).await,
         LogCommand::NewId(consent) => change(Action::NewLogId, consent, resources).await,
         LogCommand::History(format) => {
             let records = resources.admin()?.log_audit().await?;

@@ -43,9 +43,7 @@ impl Admin {
         // Its services are never started: it takes no lease and recovers nothing by itself.
         let lease = Lease::new(log.clone(), "operator".into(), SCAN_LEASE, Duration::ZERO);
         let coordinator = Coordinator::new(log.clone(), lease, CALL_TIMEOUT);
-        let answered =
-            (survey.resources.iter()).filter(|known| matches!(known.latest(), Some(Ok(_))));
-        for resource in answered {
+        for resource in &survey.resources {
             coordinator.register_participant(resource.participant.clone())?;
         }
         let (shared, now) = (coordinator.shared(), Instant::now());
@@ -99,6 +97,7 @@ async fn perform(shared: &Arc<Shared>, survey: &Survey, deed: Deed) -> Result<()
             Ok(())
         }
         Deed::Trust(incarnations) => log.trust(&incarnations).await.map_err(Error::Log),
+        Deed::Distrust => log.distrust().await.map_err(Error::Log),
         Deed::NewId => log.take_new_id().await.map_err(Error::Log),
     }
 }

@@ -26,6 +26,8 @@ pub enum Action {
     /// Declare that a restored or failed-over log has lost no decision that still matters. It
     /// needs force while a resource does not answer.
     ConfirmLog,
+    /// Declare that the log was restored, where it cannot notice that by itself.
+    DistrustLog,
     /// Make a cloned log a log of its own. It needs force if no move has been noticed.
     NewLogId,
 }
@@ -57,6 +59,7 @@ pub(super) enum Deed {
     },
     ForgetForeign(Vec<Held>),
     Trust(Vec<i64>),
+    Distrust,
     NewId,
 }
 
@@ -67,6 +70,7 @@ impl Deed {
             Self::Decide(_, decision, _) | Self::FinishForeign(decision, _) => verb(*decision),
             Self::Forget { .. } | Self::ForgetForeign(_) => "forget",
             Self::Trust(_) => "confirm",
+            Self::Distrust => "distrust",
             Self::NewId => "new-id",
         }
     }
@@ -98,7 +102,7 @@ impl Admin {
     ) -> Result<(Survey, Vec<Step>), Error> {
         let (survey, ids) = match action {
             Action::Resolve(texts, _) | Action::Forget(texts) => self.find(texts).await?,
-            Action::ConfirmLog | Action::NewLogId => {
+            Action::ConfirmLog | Action::DistrustLog | Action::NewLogId => {
                 (self.survey(&[]).await, vec![LOG_SUBJECT.to_owned()])
             }
         };
@@ -113,6 +117,10 @@ impl Admin {
             };
             let deed = match (action, subjects.get(id.as_str())) {
                 (Action::ConfirmLog, _) => planner.confirm_log(),
+                (Action::DistrustLog, _) => {
+                    planner.say("until it is confirmed, recovery rolls back no undecided transaction of a process that has started by now");
+                    Ok(Deed::Distrust)
+                }
                 (Action::NewLogId, _) => planner.new_log_id(),
                 (Action::Resolve(_, decision), Some(subject)) if !subject.held.is_empty() => {
                     planner.resolve(subject, *decision).await

@@ -48,7 +48,7 @@ impl Admin {
         })
     }
 
-    /// Who confirmed the log or gave it a new id, oldest first.
+    /// What operators did to the log itself, oldest first.
     pub async fn log_audit(&self) -> Result<Vec<AuditRecord>, Error> {
         let read = async {
             let log = Log::attach(&self.options, &self.schema).await?;

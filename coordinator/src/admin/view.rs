@@ -286,7 +286,7 @@ pub struct Detail {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct AuditRecord {
-    /// `commit`, `rollback`, `forget`, `confirm` or `new-id`.
+    /// `commit`, `rollback`, `forget`, `confirm`, `distrust` or `new-id`.
     pub action: String,
     /// Who, in their own words.
     pub operator: String,

@@ -269,6 +269,14 @@ impl Log {
         .await
     }
 
+    pub(crate) async fn distrust(&self) -> Result<(), ResourceError> {
+        let schema = &self.schema;
+        (self.write(format!(
+            "update {schema}.incarnations set is_suspect = true"
+        )))
+        .await
+    }
+
     /// What the log holds so far is the original's business, so all of it is closed.
     pub(crate) async fn take_new_id(&self) -> Result<(), ResourceError> {
         let schema = &self.schema;
