@@ -100,7 +100,19 @@ impl DeadQueue {
         disposal: &Disposal,
         progress: impl FnMut(usize),
     ) -> Result<(), Error> {
-        let options = ConsumerOptions::default().with_prefetch(MAX_BATCH);
+        // A refusal after the letters are taken would count as a delivery of each.
+        if let Disposal::Replay(to @ None) = disposal {
+            for letter in self.list(MAX_BATCH).await? {
+                if selection.has(id_of(&letter)) {
+                    destination(&letter, to)?;
+                }
+            }
+        }
+        let mut options = ConsumerOptions::default().with_prefetch(MAX_BATCH);
+        // Such a broker would drop the letters that had been passed over too often.
+        if let (Selection::Ids(ids), Some(_)) = (selection, self.broker.delivery_limit()) {
+            options = options.with_selector(selector(ids));
+        }
         let consumer = self.broker.consume_with(self.name.as_str(), &options);
         let mut sifter = Sifter {
             consumer: consumer.await?,
@@ -141,7 +153,7 @@ impl DeadQueue {
     }
 }
 
-/// No broker hands out a message by its id, so the ones before it are held meanwhile.
+/// Holds the letters that are not wanted, to get at those behind them.
 struct Sifter<'a> {
     consumer: Consumer,
     selection: &'a Selection,
@@ -187,12 +199,23 @@ impl Sifter<'_> {
 
     fn wants(&self, delivery: &Delivery) -> bool {
         let id = delivery.message().id.as_deref().unwrap_or_default();
-        !self.taken.contains(id)
-            && match self.selection {
-                Selection::All => true,
-                Selection::Ids(ids) => ids.contains(id),
-            }
+        !self.taken.contains(id) && self.selection.has(id)
     }
+}
+
+impl Selection {
+    fn has(&self, id: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Ids(ids) => ids.contains(id),
+        }
+    }
+}
+
+fn selector(ids: &BTreeSet<String>) -> String {
+    let quoted = ids.iter().map(|id| format!("'{}'", id.replace('\'', "''")));
+    let ids = quoted.collect::<Vec<_>>().join(", ");
+    format!("uuid IN ({ids}) OR JMSMessageID IN ({ids})")
 }
 
 fn id_of(letter: &DeadLetter) -> &str {

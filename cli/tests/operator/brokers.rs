@@ -3,6 +3,7 @@
 use handfast_chaos::servers::{ActiveMq, MySql};
 
 use crate::dead::exercise;
+use crate::project::numbers;
 use crate::scene::*;
 
 #[tokio::test]
@@ -74,5 +75,28 @@ async fn on_activemq_branches_are_seen_and_resolved_and_dead_letters_handled() {
         assert_eq!(scene.ok("receive mq/out --until-empty").await, "a\n");
         scene.ok("status").await;
         exercise(&scene, "orders").await;
+    }
+}
+
+#[tokio::test]
+async fn picking_letters_does_not_wear_out_the_others() {
+    for url in ActiveMq::shared_urls().await.unwrap() {
+        let mut scene = Scene::new().await;
+        scene.mq = url;
+        scene.point(&scene.log, None);
+        // More than Artemis's default limit of ten deliveries.
+        scene
+            .run("send mq/worn.dead", numbers(12))
+            .await
+            .succeeded();
+        let letters = scene.json("dead list mq/worn").await;
+        for letter in letters.as_array().unwrap()[1..].iter().rev() {
+            let id = letter["id"].as_str().unwrap();
+            scene
+                .fails("dead replay mq/worn --all", 1, "name a destination")
+                .await;
+            scene.ok(&format!("dead discard mq/worn {id} --yes")).await;
+        }
+        assert_eq!(scene.ok("receive mq/worn.dead --until-empty").await, "0\n");
     }
 }
