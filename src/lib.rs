@@ -21,5 +21,6 @@ pub use sqlx;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/transactions.md")]
 #[doc = include_str!("../docs/messaging.md")]
+#[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/mysql.md")]
 struct Manual;
