@@ -15,6 +15,7 @@
 //! # Ok(()) }
 //! ```
 
+pub mod campaign;
 mod error;
 pub mod orders;
 pub mod proxy;

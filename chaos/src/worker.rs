@@ -72,6 +72,11 @@ impl Worker {
         matching.map(str::to_owned).collect()
     }
 
+    /// Takes the lines so far out of standard output, so that a long run does not pile them up.
+    pub fn take_lines(&self) -> Vec<String> {
+        std::mem::take(&mut self.output.lines.lock())
+    }
+
     /// All of standard error so far.
     pub fn errors(&self) -> String {
         self.errors.lines.lock().join("\n")

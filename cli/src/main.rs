@@ -1,6 +1,7 @@
 //! The `handfast` command. Each subcommand is a module with its `Args` and its `run`.
 
 mod address;
+mod chaos;
 mod config;
 mod demo;
 mod exit;
@@ -67,6 +68,10 @@ enum Command {
     Operator(operator::Command),
     /// Kill a worker in mid-commit on throw-away servers, and watch the recovery
     Demo,
+    /// Strike throw-away servers and workers with faults, then check that nothing was lost or duplicated
+    Chaos(chaos::Args),
+    #[command(hide = true, name = handfast_chaos::campaign::MEMBER_COMMAND)]
+    ChaosMember,
     #[command(hide = true)]
     Worker(worker::Args),
 }
@@ -78,6 +83,8 @@ async fn run(cli: Cli) -> Result<(), Failure> {
         Command::Receive(args) => receive::run(args, &resources()?).await,
         Command::Relay(args) => relay::run(args, &resources()?).await,
         Command::Demo => demo::run().await,
+        Command::Chaos(args) => chaos::run(args).await,
+        Command::ChaosMember => Ok(handfast_chaos::campaign::serve().await?),
         Command::Worker(args) => worker::run(args, &resources()?).await,
         Command::Recover(args) => {
             recover::run(args, &resources()?, &operator::Advisor::new(&cli.config)).await

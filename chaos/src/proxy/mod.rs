@@ -127,6 +127,11 @@ impl Proxy {
         self.change(|conditions| *conditions = Conditions::default());
     }
 
+    /// Drops the rules that have not fired.
+    pub fn disarm(&self) {
+        self.shared.rules.lock().clear();
+    }
+
     /// Forwards the next request that contains `pattern`, and resets its client in place of the
     /// server's reply.
     pub fn lose_reply(&self, pattern: impl AsRef<[u8]>) -> LostReply {
