@@ -1,6 +1,7 @@
 //! An XA transaction coordinator: take a message, write to a database and send more messages, all
 //! in one transaction that survives any crash.
 //!
+//! - A [`Trigger`] runs your handler for each message, exactly once.
 //! - [`Coordinator`] runs transactions, and recovers those of processes that died.
 //! - [`Transaction::enlist`] joins a database or a [`Broker`] to one.
 //! - [`participant`], [`transport`] and [`conformance`] are for adding a kind of resource.
@@ -23,4 +24,6 @@ pub use sqlx;
 #[doc = include_str!("../docs/messaging.md")]
 #[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/mysql.md")]
+#[doc = include_str!("../docs/triggers.md")]
+#[doc = include_str!("../docs/joins.md")]
 struct Manual;
