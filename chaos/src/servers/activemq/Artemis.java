@@ -24,6 +24,7 @@ public final class Artemis {
         Configuration config = new ConfigurationImpl()
                 .setName(System.getenv("BROKER_NAME"))
                 .setJournalType(JournalType.NIO)
+                .setJournalBufferTimeout_NIO(Integer.getInteger("journalBufferTimeout", 500_000))
                 .setJMXManagementEnabled(false)
                 .setCriticalAnalyzer(false)
                 .setMaxDiskUsage(-1)
