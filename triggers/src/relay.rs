@@ -6,8 +6,8 @@ use std::time::Duration;
 use handfast_coordinator::{Backoff, Coordinator, Error, ErrorKind, ResourceError, Transaction};
 #[cfg(feature = "mysql")]
 use handfast_participants::MySql;
-use handfast_participants::{Broker, Destination, Postgres};
-use sqlx::{AssertSqlSafe, Executor, PgConnection, SqlSafeStr, SqlStr};
+use handfast_participants::{Broker, Destination, PgGuard, Postgres};
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr};
 
 use crate::{Failure, Fault, Received, Resolution, RunningTrigger, Trigger};
 
@@ -19,7 +19,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const SETUP_CLASSES: [&str; 8] = ["0A", "25", "26", "2D", "3F", "42", "55", "XA"];
 
 /// Runs the statement that the first setting holds once for each body in the second, in order.
-/// That takes three round trips for any number, needs no DDL right and passes through PgBouncer.
+/// That takes two round trips for any number, needs no DDL right and passes through PgBouncer.
 const STAGE_BATCH: &str = "select set_config('handfast.relay_statement', $1, true) is null, \
     set_config('handfast.relay_bodies', $2::text, true) is null";
 const RUN_BATCH: &str = "do $$ declare body text; begin
@@ -134,7 +134,7 @@ impl RelayDatabase {
     async fn run(&self, tx: &Transaction, sql: &SqlStr, bodies: &[&str]) -> Result<(), Error> {
         let ran = match self {
             Self::Postgres(database) => {
-                run_on_postgres(&mut *tx.enlist(database).await?, sql, bodies).await
+                run_on_postgres(tx.enlist(database).await?, sql, bodies).await
             }
             #[cfg(feature = "mysql")]
             Self::MySql(database) => {
@@ -195,15 +195,17 @@ impl RelayDatabase {
 }
 
 async fn run_on_postgres(
-    connection: &mut PgConnection,
+    mut connection: PgGuard<'_>,
     sql: &SqlStr,
     bodies: &[&str],
 ) -> Result<(), sqlx::Error> {
+    // A prepared statement saves a round trip, but a pooler may not carry it.
+    let is_cached = connection.has_own_session();
     if let [body] = bodies {
-        let query = sqlx::query(sql.clone()).persistent(false).bind(body);
+        let query = sqlx::query(sql.clone()).persistent(is_cached).bind(body);
         return connection.execute(query).await.map(drop);
     }
-    let stage = sqlx::query(STAGE_BATCH).persistent(false);
+    let stage = sqlx::query(STAGE_BATCH).persistent(is_cached);
     connection
         .execute(stage.bind(sql.as_str()).bind(bodies))
         .await?;

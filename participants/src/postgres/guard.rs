@@ -49,6 +49,14 @@ impl<'t> PgGuard<'t> {
     }
 }
 
+impl PgGuard<'_> {
+    /// False behind a pooler that passes sessions from client to client, where prepared statements
+    /// and session settings are not safe to leave behind.
+    pub fn has_own_session(&self) -> bool {
+        self.fence_at.is_some()
+    }
+}
+
 impl Deref for PgGuard<'_> {
     type Target = PgConnection;
 
