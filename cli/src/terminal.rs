@@ -5,6 +5,8 @@ use std::io::Write;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::fmt::format::{FormatFields, debug_fn};
 
 use crate::exit::Failure;
 
@@ -30,6 +32,18 @@ pub fn say(line: impl Display) {
 /// [`say`], on standard error.
 pub fn remark(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", neutralize(&line.to_string()));
+}
+
+/// The fields of a log line, [neutralized](neutralize): a server's error may quote a message.
+pub fn log_fields() -> impl for<'w> FormatFields<'w> {
+    let fields = debug_fn(|writer, field, value| {
+        let value = neutralize(&format!("{value:?}"));
+        match field.name() {
+            "message" => write!(writer, "{value}"),
+            name => write!(writer, "{name}={value}"),
+        }
+    });
+    fields.delimited(" ")
 }
 
 /// Shows on a terminal that work goes on, until it is dropped.

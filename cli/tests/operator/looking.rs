@@ -151,12 +151,18 @@ async fn show_answers_for_a_finished_transaction_and_never_guesses() {
     let unheard_of = scene.json("show 7-00000000000000ab").await;
     assert_eq!(unheard_of["outcome"], "no_record");
     scene.fails("show 99", 1, "no transaction matches").await;
+
+    scene.point(&scene.log, Some(&format!("{}_missing", scene.db)));
+    assert_eq!(scene.json(&format!("show {id}")).await["state"], "waiting");
 }
 
 #[tokio::test]
 async fn a_slow_owner_counts_as_stuck_only_after_a_while() {
     let scene = Scene::new().await;
     let mut worker = scene.pause_at(UNDECIDED).await;
+    // However loaded the machine, its lease must not lapse.
+    let pin = "update handfast.incarnations set expires_at = now() + '1 h', renewals = 1e6 where not is_retired";
+    execute(&scene.log, pin).await;
     let case = scene.only_case().await;
     let is_young = case["age_seconds"].as_f64().unwrap() < 5.0;
     assert_eq!(case["state"] == "running", is_young, "{case}");
@@ -208,6 +214,14 @@ async fn other_managers_branches_are_labelled_and_cannot_drive_the_terminal() {
     scene.fails("show x-", 1, "is ambiguous").await;
     scene.ok("recover").await;
     assert_eq!(prepared(&scene.db).await, 4);
+
+    // The server quotes the name in its error, which is logged as a warning too.
+    scene.point(&scene.log, Some(&format!("{}%1b", scene.db)));
+    let errors = scene.run("recover", "").await.stderr;
+    assert!(
+        errors.contains("WARN") && !errors.contains('\x1b'),
+        "{errors}"
+    );
 }
 
 #[tokio::test]

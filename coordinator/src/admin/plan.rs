@@ -315,6 +315,7 @@ impl Planner<'_> {
             ))?;
         }
         self.say("from now on, a transaction with no row is taken not to have committed");
+        self.say("if this is a copy and the original is still in use, give it a new id instead");
         self.list(|subject| {
             let facts = subject.dossier.as_ref()?.standing.facts();
             (subject.case.state == State::NeedsOperator && judge(facts) == Verdict::AskOperator)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::survey::{Subject, Survey};
-use super::{Admin, AuditRecord, Case, Detail, State, refusal};
+use super::{Admin, AuditRecord, Case, Decision, Detail, State, refusal};
 use crate::log::Log;
 use crate::protocol::look_up;
 use crate::{Error, TransactionId};
@@ -23,7 +23,7 @@ impl Admin {
             Err(_) => Vec::new(),
         };
         let is_asked = |subject: &Subject| subject.case.id == id;
-        let (case, outcome) = match survey.subjects.iter().position(is_asked) {
+        let (mut case, outcome) = match survey.subjects.iter().position(is_asked) {
             Some(index) => {
                 let Subject {
                     case,
@@ -39,6 +39,14 @@ impl Admin {
                 (departed(id), None)
             }
         };
+        // Only a commit row says which resources took part.
+        if let Some((server, _)) = survey.overview.errors().next()
+            && case.state == State::Finished
+            && case.decision != Some(Decision::Commit)
+        {
+            case.state = State::Waiting;
+            case.explanation += &format!("; {server} did not answer, and may hold a branch");
+        }
         Ok(Detail {
             case,
             outcome,
@@ -74,11 +82,10 @@ impl Admin {
             });
         }
         let ids: Vec<_> = ids.into_iter().collect();
-        let unread: Vec<_> = (ids.iter().cloned())
-            .filter(|id| !subjects.contains_key(id.as_str()))
-            .collect();
-        if survey.books().is_ok() && !parsed(&unread).is_empty() {
-            survey = self.survey(&parsed(&ids)).await;
+        let asked = parsed(&ids);
+        let is_unread = |id: &TransactionId| !subjects.contains_key(&*id.to_string());
+        if survey.books().is_ok() && asked.iter().any(is_unread) {
+            survey = self.survey(&asked).await;
         }
         Ok((survey, ids))
     }

@@ -53,8 +53,8 @@ impl Server {
                 let prepared = xa::recover(connection).await?;
                 let stored = sqlx::query_scalar(READ_IDENTITY).fetch_one(&mut *connection);
                 let server = match stored.await {
-                    Ok(identity) => identity,
-                    Err(_) => instance_identity(connection).await?,
+                    Err(error) if is_absent(&error) => instance_identity(connection).await?,
+                    stored => stored?,
                 };
                 Ok(Scan { server, prepared })
             })
@@ -203,6 +203,12 @@ async fn identity(connection: &mut MySqlConnection) -> sqlx::Result<String> {
         }
         stored => stored,
     }
+}
+
+fn is_absent(error: &sqlx::Error) -> bool {
+    matches!(error, sqlx::Error::RowNotFound)
+        || xa::number(error)
+            .is_some_and(|code| code == NO_SUCH_TABLE || NO_TABLE_ALLOWED.contains(&code))
 }
 
 async fn instance_identity(connection: &mut MySqlConnection) -> sqlx::Result<String> {
