@@ -261,7 +261,7 @@ async fn retries_that_run_out_can_suspend_until_the_monitor_says_so() {
             )
             .await;
         await_suspension(&running, "the mainframe is away").await;
-        let listed = async || Suspension::list(&rig.coordinator).await.unwrap();
+        let listed = async || Suspension::list(&rig.coordinator.admin()).await.unwrap();
         eventually("the record", async || !listed().await.is_empty()).await;
         let [record] = &listed().await[..] else {
             panic!()

@@ -142,7 +142,7 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
         };
         let error = stopped.await.unwrap_err().to_string();
         assert!(error.contains("stranger is not registered"), "{error}");
-        let listed = Suspension::list(&rig.coordinator).await.unwrap();
+        let listed = Suspension::list(&rig.coordinator.admin()).await.unwrap();
         assert!(listed[0].reason.contains("stranger"), "{listed:?}");
 
         let check = async |tx: &Transaction, rig: Rig, n: Received<i32>| -> Result<(), Fault> {
@@ -151,7 +151,10 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
         };
         rig.drain(rig.trigger(), check).await;
         assert_eq!(rig.rows().await, [0, 1, 2]);
-        assert_eq!(Suspension::list(&rig.coordinator).await.unwrap(), []);
+        assert_eq!(
+            Suspension::list(&rig.coordinator.admin()).await.unwrap(),
+            []
+        );
     })
     .await;
 }
