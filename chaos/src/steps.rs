@@ -16,7 +16,7 @@ use handfast_coordinator::participant::{
     Branch, BranchContext, CommitFailure, Finish, LogChallenge, Participant, Prepared, Scan, Vote,
     Work,
 };
-use handfast_coordinator::{ResourceError, Xid};
+use handfast_coordinator::{LogId, ResourceError, Xid};
 
 /// A call from the coordinator to a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -155,6 +155,10 @@ impl<T> Hooked<T> {
 impl Participant for Hooked<Arc<dyn Participant>> {
     fn name(&self) -> &str {
         &self.resource
+    }
+
+    fn note_log(&self, log: LogId) {
+        self.inner.note_log(log);
     }
 
     async fn start(&self, context: &BranchContext) -> Result<Box<dyn Branch>, ResourceError> {

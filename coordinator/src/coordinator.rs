@@ -122,6 +122,7 @@ impl Coordinator {
                 known.name()
             ))),
             None => {
+                participant.note_log(self.log_id());
                 let resource = Arc::new(Resource::new(participant));
                 *resources = resources
                     .iter()

@@ -24,7 +24,7 @@ use tokio::time::Instant;
 use crate::admin::{Decision, Finding, Holding};
 pub use crate::error::within;
 pub use crate::lane::Keep;
-use crate::{Error, Isolation, ResourceError, Xid};
+use crate::{Error, Isolation, LogId, ResourceError, Xid};
 
 /// A resource manager that can prepare: XA's `xa_switch`.
 ///
@@ -35,6 +35,10 @@ pub trait Participant: Send + Sync + 'static {
     /// The resource's name, which becomes the branch qualifier. Every process that shares a log
     /// should use the same name for the same server.
     fn name(&self) -> &str;
+
+    /// Called when a coordinator registers the resource, so that it can tell that log's branches
+    /// from other managers'.
+    fn note_log(&self, _log: LogId) {}
 
     /// Starts a branch. Talking to the server can wait until there is work.
     async fn start(&self, context: &BranchContext) -> Result<Box<dyn Branch>, ResourceError>;
