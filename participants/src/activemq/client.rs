@@ -14,6 +14,7 @@ use super::connection::Connection;
 use super::failure::Failure;
 use super::handshake;
 use super::openwire::{TxId, Verb};
+use super::recovery::Doubt;
 use super::settings::{Host, Kind, Settings};
 use super::socket::GOODBYE_TIMEOUT;
 
@@ -51,6 +52,7 @@ impl From<Arc<Connection>> for Lease {
 
 pub(super) struct Client {
     pub settings: Settings,
+    pub doubt: Doubt,
     /// Whether Artemis has ever failed one of our branches because of its work.
     pub has_been_refused: AtomicBool,
     is_version_checked: AtomicBool,
@@ -72,6 +74,7 @@ impl Client {
         // Only a closed tracker ends a wait when it is empty. It still takes new members.
         closing.close();
         Self {
+            doubt: Doubt::default(),
             has_been_refused: AtomicBool::new(false),
             is_version_checked: AtomicBool::new(settings.kind == Kind::Classic),
             preferred: AtomicUsize::new(0),

@@ -279,6 +279,9 @@ impl Receiver for FeedReceiver {
             None if matches!(feed.source, Source::Queue(_)) => feed.client.borrow().await?,
             None => return Ok(false),
         };
+        if feed.client.doubt.lingers(&lease.connection).await? {
+            return Ok(false);
+        }
         if let Some(queue) = feed.queue()
             && !browse(
                 &lease.connection,

@@ -1,7 +1,9 @@
 //! The broker as an XA resource: starting branches, and finishing them from outside.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,7 +11,9 @@ use handfast_coordinator::admin::{Finding, Holding};
 use handfast_coordinator::participant::{
     Branch, BranchContext, Content, Finish, Participant, Prepared, PreparedId, Scan,
 };
-use handfast_coordinator::{ResourceError, Xid};
+use handfast_coordinator::{LogId, ResourceError, Xid};
+use parking_lot::Mutex;
+use tokio::sync::RwLock;
 
 use super::branch::BrokerBranch;
 use super::client::Client;
@@ -35,6 +39,10 @@ impl Manager {
 impl Participant for Manager {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn note_log(&self, log: LogId) {
+        self.client.doubt.logs.lock().insert(log);
     }
 
     async fn start(&self, context: &BranchContext) -> Result<Box<dyn Branch>, ResourceError> {
@@ -63,6 +71,7 @@ impl Participant for Manager {
     }
 
     async fn rollback(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
+        let _rolling_back = self.client.doubt.rollbacks.read().await;
         self.client.await_clean_up(&TxId::Xa(to_wire(xid))).await;
         let connection = self.client.take_spare().await?;
         let finish =
@@ -148,6 +157,45 @@ pub(super) async fn explain_unknown(
     match kind == Kind::Artemis && list(connection).await?.contains(xid) {
         true => Ok(Finish::Heuristic),
         false => Ok(Finish::UnknownXid),
+    }
+}
+
+/// Tells whether a branch may be hiding a message, which no browse shows and which a rollback
+/// would bring back. The brokers do not say which queues a branch touches.
+#[derive(Default)]
+pub(super) struct Doubt {
+    /// The logs of the coordinators that have registered this broker.
+    logs: Mutex<HashSet<LogId>>,
+    /// A branch leaves the list before its messages are back. Our own rollbacks share this lock.
+    rollbacks: RwLock<()>,
+    /// For another process's rollback, there is only time to go by.
+    last_seen: Mutex<Option<Instant>>,
+}
+
+impl Doubt {
+    /// Enough for most branches of live processes to finish.
+    const MOMENT: Duration = Duration::from_millis(50);
+    const AFTERMATH: Duration = Duration::from_secs(1);
+
+    /// Whether a branch of one of our logs stays prepared, or did so just now.
+    pub async fn lingers(&self, connection: &Connection) -> Result<bool, Failure> {
+        let mut ours = list(connection).await?;
+        ours.retain(|xid| {
+            let origin =
+                Xid::new(xid.format, &xid.global, &xid.branch).and_then(|xid| xid.origin());
+            origin.is_some_and(|(log, _)| self.logs.lock().contains(&log))
+        });
+        if !ours.is_empty() {
+            tokio::time::sleep(Self::MOMENT).await;
+            if list(connection).await?.iter().any(|xid| ours.contains(xid)) {
+                *self.last_seen.lock() = Some(Instant::now());
+            }
+        }
+        let is_recent = self
+            .last_seen
+            .lock()
+            .is_some_and(|seen| seen.elapsed() < Self::AFTERMATH);
+        Ok(is_recent || self.rollbacks.try_write().is_err())
     }
 }
 

@@ -15,7 +15,7 @@ const DEFAULT_PORT: u16 = 61616;
 const OPTIONS: &str = "tls, tls_ca, tls_cert, tls_key, timeout, connections and max_frame_size";
 /// The URL may hold a password, so no error quotes it.
 const BAD_HOSTS: &str = "the URL is not of the form SCHEME://USER:PASSWORD@HOST:PORT,HOST:PORT; \
-                         a / ? or # in the password must be percent-encoded";
+                         a ? in the password must be percent-encoded";
 
 /// The two brokers speak one protocol, but need different care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,9 +66,6 @@ impl Settings {
         let (authority, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        if query.contains('@') && login.is_empty() && !query.contains("tls_") {
-            return Err(BAD_HOSTS.into());
-        }
         let mut settings = Self {
             kind: match scheme.eq_ignore_ascii_case("artemis") {
                 true => Kind::Artemis,
@@ -105,7 +102,8 @@ impl Settings {
                 "max_frame_size" => settings.max_frame = number(1 << 16, 1 << 30)?,
                 _ => {
                     return Err(format!(
-                        "the URL has an unknown option; it may have {OPTIONS}"
+                        "the URL has an unknown option, or a ? in its password that is not \
+                         percent-encoded; the options are {OPTIONS}"
                     ));
                 }
             }
