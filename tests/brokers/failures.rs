@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use handfast::participant::{CommitFailure, Enlist, Finish};
-use handfast::{BoxError, Coordinator, Delivery, Error, ErrorKind, Message, Postgres, sqlx};
+use handfast::{
+    BoxError, Coordinator, Delivery, Error, ErrorKind, Message, Postgres, Source, sqlx,
+};
 use handfast_chaos::servers::{self, ActiveMq, Product};
 use handfast_chaos::steps::{Call, Hook, Moment, Step};
 use handfast_chaos::{Proxy, eventually};
@@ -336,5 +338,46 @@ async fn a_branch_cut_off_before_its_prepare_does_not_hide_its_messages() {
         drop((test, l, r));
         let message: Message = drain(&mut direct.consume(&right).await, 1).await.remove(0);
         assert_eq!(message.body.as_text(), Some("r"));
+    }
+}
+
+#[tokio::test]
+async fn a_subscriptions_message_is_hidden_while_in_doubt_and_across_a_restart() {
+    for &product in Product::covered() {
+        let server = ActiveMq::start(product).await.unwrap();
+        for restarts in [false, true] {
+            let mut in_doubt = Vec::new();
+            for commits in [false, true] {
+                let (rig, source) = (Rig::new(&server), Source::subscription(name("topic"), "s"));
+                let mut consumer = rig.mq.consume(&source).await.unwrap();
+                rig.send(source.destination(), ["old", "next"].map(Message::text))
+                    .await
+                    .unwrap();
+                let test = rig.branch(&[&next(&mut consumer).await], &[]).await;
+                let guard = test.guard(&rig.mq).await.unwrap();
+                guard
+                    .send(source.destination(), Message::text("new"))
+                    .await
+                    .unwrap();
+                test.prepare().await.unwrap();
+                in_doubt.push((source, test.context.xid.clone(), commits));
+            }
+            if restarts {
+                server.restart().await.unwrap();
+            }
+            for (source, xid, commits) in in_doubt {
+                println!("restarts: {restarts}, commits: {commits}");
+                let rig = Rig::new(&server);
+                let (mut consumer, participant) =
+                    (rig.mq.consume(source).await.unwrap(), rig.mq.participant());
+                assert_eq!(texts(&drain(&mut consumer, 1).await), ["next"]);
+                let (finish, expected) = match commits {
+                    true => (participant.commit(&xid, None).await, "new"),
+                    false => (participant.rollback(&xid, None).await, "old"),
+                };
+                assert_eq!(finish.unwrap(), Finish::Done);
+                assert_eq!(texts(&drain(&mut consumer, 1).await), [expected]);
+            }
+        }
     }
 }

@@ -3,6 +3,8 @@
 //! [`harness`] knows only URLs. Each module beside it brings one kind of server.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod bridge;
+mod brokers;
 mod harness;
 mod mysql;
 mod postgres;

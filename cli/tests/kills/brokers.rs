@@ -1,0 +1,84 @@
+//! ActiveMQ Classic, and Artemis under `./dev test --all`, as the broker.
+
+use handfast_chaos::orders::{Layout, Orders};
+use handfast_chaos::servers::{ActiveMq, Postgres, Product};
+
+use crate::harness::CommitPath::{self, LastResource, OnePhase, TwoPhase};
+use crate::harness::Trials;
+
+async fn pause(broker: &str, path: CommitPath) -> Trials {
+    let postgres = Postgres::shared().await.unwrap();
+    let log = postgres.fresh_database().await.unwrap();
+    let database = match path {
+        OnePhase => None,
+        LastResource => Some(log.clone()),
+        TwoPhase => Some(postgres.fresh_database().await.unwrap()),
+    };
+    let broker = broker.to_owned();
+    Trials::pause(
+        &Layout {
+            log,
+            broker,
+            database,
+        },
+        path,
+    )
+    .await
+}
+
+#[tokio::test]
+async fn every_path_survives_a_kill_at_every_step() {
+    for url in ActiveMq::shared_urls().await.unwrap() {
+        for path in [OnePhase, TwoPhase, LastResource] {
+            pause(&url, path).await.kill_the_workers().await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn last_resource_survives_a_freeze_at_every_step() {
+    for url in ActiveMq::shared_urls().await.unwrap() {
+        pause(&url, LastResource).await.freeze_the_workers().await;
+    }
+}
+
+#[tokio::test]
+async fn every_path_survives_a_crash_of_the_broker_at_every_step_and_one_with_the_worker_too() {
+    for &product in Product::covered() {
+        let server = ActiveMq::start(product).await.unwrap();
+        let (url, restart) = (server.url(), async || server.restart().await.unwrap());
+        for path in [OnePhase, TwoPhase, LastResource] {
+            pause(&url, path).await.kill_the_servers(restart()).await;
+        }
+        pause(&url, TwoPhase)
+            .await
+            .kill_the_workers_and(restart())
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_queue_is_not_drained_while_a_dead_workers_branch_hides_its_last_message() {
+    for broker in ActiveMq::shared_urls().await.unwrap() {
+        let log = Postgres::shared()
+            .await
+            .unwrap()
+            .fresh_database()
+            .await
+            .unwrap();
+        let layout = Layout {
+            database: Some(log.clone()),
+            log,
+            broker,
+        };
+        let orders = Orders::place(env!("CARGO_BIN_EXE_handfast").as_ref(), &layout, 1)
+            .await
+            .unwrap();
+        let mut victim = orders.relay(&["--pause-at", "after-prepare:mq"]).unwrap();
+        victim.says("paused").await.unwrap();
+        victim.kill().await.unwrap();
+        let mut successor = orders.relay(&[]).unwrap();
+        successor.succeeds().await.unwrap();
+        assert_eq!(orders.tally().await.unwrap().forwarded, 1);
+    }
+}
