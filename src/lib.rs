@@ -26,4 +26,5 @@ pub use sqlx;
 #[doc = include_str!("../docs/mysql.md")]
 #[doc = include_str!("../docs/triggers.md")]
 #[doc = include_str!("../docs/joins.md")]
+#[doc = include_str!("../docs/activemq.md")]
 struct Manual;
