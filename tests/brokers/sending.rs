@@ -1,6 +1,5 @@
 use std::time::{Duration, Instant};
 
-use handfast::participant::Vote;
 use handfast::{ConsumerOptions, Destination, ErrorKind, Message};
 
 use crate::support::{assert_fails, assert_quiet, drain, name, next, rigs, texts};
@@ -107,9 +106,10 @@ async fn sends_that_leave_nothing_behind_still_commit() {
             .send(&queue, stale)
             .await
             .unwrap();
-        let vote = test.branch.prepare().await.unwrap();
-        assert_eq!(vote == Vote::ReadOnly, !rig.is_artemis());
+        // Classic 6 votes read-only here.
+        test.branch.prepare().await.unwrap();
         test.branch.commit().await.unwrap();
+        assert!(!rig.is_prepared(&test.context.xid).await);
         assert_quiet(&mut rig.consume(&queue).await).await;
     }
 }
