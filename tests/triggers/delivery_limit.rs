@@ -7,6 +7,12 @@ use crate::rig::{
     HOUR, MILLISECOND, Rig, Site, await_suspension, number, numbers, on_every_broker, store,
 };
 
+async fn assert_survived(rig: &Rig) {
+    rig.assert_stored([1]).await;
+    let was_renewed = rig.warnings().contains("went to the back of the queue");
+    assert_eq!(was_renewed, rig.mq.delivery_limit().is_some());
+}
+
 #[tokio::test]
 async fn a_message_outlasts_any_number_of_consumers_that_were_cut_off() {
     on_every_broker(async |rig| {
@@ -21,7 +27,7 @@ async fn a_message_outlasts_any_number_of_consumers_that_were_cut_off() {
             running.shutdown(MILLISECOND).await.unwrap();
         }
         rig.drain(rig.trigger(), store).await;
-        rig.assert_stored([1]).await;
+        assert_survived(&rig).await;
     })
     .await;
 }
@@ -47,7 +53,7 @@ async fn a_message_outlasts_any_number_of_commits_that_rolled_back() {
         repair.execute(rig.db.pool()).await.unwrap();
         running.resume();
         running.wait().await.unwrap();
-        rig.assert_stored([1]).await;
+        assert_survived(&rig).await;
     })
     .await;
 }
