@@ -1,6 +1,7 @@
 //! Order, concurrency, replicas, suspension and shutdown.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use handfast::{Acknowledge, Condition, Fault, Joined, Received, Status, Transaction, Trigger};
@@ -188,11 +189,8 @@ async fn mistakes_in_the_settings_are_named_at_the_start() {
         (rig.trigger().concurrency(0), "concurrency must be"),
         (rig.trigger().batch(10_001), "batch size must be"),
         (rig.trigger().max_attempts(0), "at least one attempt"),
-        (rig.trigger().timeout(HOUR * 0), "timeout must be"),
-        (
-            rig.trigger().deduplicate(std::time::Duration::MAX),
-            "window must be",
-        ),
+        (rig.trigger().timeout(Duration::ZERO), "timeout must be"),
+        (rig.trigger().deduplicate(Duration::MAX), "window must be"),
         (
             rig.trigger().acknowledge(Acknowledge::Auto).batch(2),
             "cannot be batched",
