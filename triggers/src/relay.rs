@@ -173,9 +173,10 @@ impl RelayDatabase {
 
     /// Has the server parse the statement, without running it.
     async fn check(&self, tx: &Transaction, sql: &SqlStr) -> Result<(), Error> {
-        let Self::Postgres(_) = self else {
+        #[cfg(feature = "mysql")]
+        if let Self::MySql(_) = self {
             return self.run(tx, sql, &[]).await;
-        };
+        }
         // sqlx's `prepare` leaves a named statement behind, which PgBouncer cannot take. Postgres
         // refuses a NUL when it binds: after it has parsed the statement, and before it runs it.
         let Err(error) = self.run(tx, sql, &["\0"]).await else {
