@@ -122,11 +122,12 @@ impl Lease {
 
     async fn write(&self, lease: Duration) -> Result<(), ResourceError> {
         let (renewal, sql) = self.next_renewal(lease);
-        let result = within(
-            self.duration.max(MIN_RENEWAL_TIMEOUT),
-            self.connection.query(sql),
-        )
-        .await;
+        let query = self.connection.query(sql);
+        let result = match renewal {
+            // No lease runs yet, so a slow start costs nothing but its time.
+            1 => query.await,
+            _ => within(self.duration.max(MIN_RENEWAL_TIMEOUT), query).await,
+        };
         crate::telemetry::note_log(&self.service, result.is_ok());
         let mut state = self.state.lock();
         state.failure = result.as_ref().err().cloned();

@@ -32,6 +32,7 @@ use self::server::Server;
 use crate::Broker;
 
 const DEFAULT_POOL_SIZE: u32 = 16;
+const UNPINGED_IDLE_TIME: Duration = Duration::from_millis(250);
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A Postgres database, version 13 or later. It is cheap to clone.
@@ -59,8 +60,16 @@ impl Postgres {
         let pool = PgPoolOptions::new()
             .max_connections(connections.clamp(1, u16::MAX.into()))
             .acquire_timeout(ACQUIRE_TIMEOUT)
-            // A branch's BEGIN does the job of the ping.
-            .test_before_acquire(false);
+            // A branch's BEGIN does the job of the ping, but a query on `pool()` has no second try.
+            .test_before_acquire(false)
+            .before_acquire(|connection, about| {
+                Box::pin(async move {
+                    if about.idle_for > UNPINGED_IDLE_TIME {
+                        sqlx::Connection::ping(connection).await?;
+                    }
+                    Ok(true)
+                })
+            });
         Ok(Self::from_pool(name, pool.connect_lazy_with(options)))
     }
 
