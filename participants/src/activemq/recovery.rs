@@ -26,12 +26,40 @@ use super::settings::Kind;
 pub(super) struct Manager {
     name: String,
     client: Arc<Client>,
+    /// The branches in the latest scan. Listing them again for each would take quadratic time.
+    listed: Mutex<HashSet<WireXid>>,
 }
 
 impl Manager {
     pub fn new(name: &str, client: Arc<Client>) -> Self {
         let name = name.to_owned();
-        Self { name, client }
+        let listed = Mutex::default();
+        Self {
+            name,
+            client,
+            listed,
+        }
+    }
+
+    /// Finishes a branch only if it has prepared. One that has not may still be receiving its
+    /// sends, which Artemis would deliver once a rollback had erased the xid.
+    async fn finish_listed(&self, verb: Verb, xid: &Xid) -> Result<Finish, ResourceError> {
+        let (connection, kind) = (self.client.take_spare().await?, self.client.settings.kind);
+        let xid = to_wire(xid);
+        let was_listed = self.listed.lock().remove(&xid);
+        let answer = if was_listed || list(&connection).await?.contains(&xid) {
+            match finish(&connection, kind, verb, &TxId::Xa(xid.clone())).await {
+                Ok(()) => Finish::Done,
+                Err(failure) if failure.is_unknown_xid() => {
+                    explain_unknown(&connection, kind, &xid).await?
+                }
+                Err(failure) => return Err(failure.into()),
+            }
+        } else {
+            Finish::UnknownXid
+        };
+        self.client.keep_spare(connection);
+        Ok(answer)
     }
 }
 
@@ -54,30 +82,24 @@ impl Participant for Manager {
 
     async fn recover(&self) -> Result<Scan, ResourceError> {
         let connection = self.client.take_spare().await?;
+        let listed = list(&connection).await?;
         let scan = Scan {
             server: connection.server.clone(),
-            prepared: list(&connection).await?.iter().map(from_wire).collect(),
+            prepared: listed.iter().map(from_wire).collect(),
         };
+        *self.listed.lock() = listed.into_iter().collect();
         self.client.keep_spare(connection);
         Ok(scan)
     }
 
     async fn commit(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
-        let connection = self.client.take_spare().await?;
-        let finish =
-            finish_listed(&connection, self.client.settings.kind, Verb::Commit, xid).await?;
-        self.client.keep_spare(connection);
-        Ok(finish)
+        self.finish_listed(Verb::Commit, xid).await
     }
 
     async fn rollback(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
         let _rolling_back = self.client.doubt.rollbacks.read().await;
         self.client.await_clean_up(&TxId::Xa(to_wire(xid))).await;
-        let connection = self.client.take_spare().await?;
-        let finish =
-            finish_listed(&connection, self.client.settings.kind, Verb::Rollback, xid).await?;
-        self.client.keep_spare(connection);
-        Ok(finish)
+        self.finish_listed(Verb::Rollback, xid).await
     }
 
     async fn forget(&self, xid: &Xid) -> Result<(), ResourceError> {
@@ -127,25 +149,6 @@ pub(super) async fn finish(
         Ok(answers)
     })?;
     connection.check(answers).await
-}
-
-/// Finishes a branch only if it is prepared. One that is not may still be receiving its sends,
-/// which Artemis would deliver once a rollback had erased the xid.
-async fn finish_listed(
-    connection: &Connection,
-    kind: Kind,
-    verb: Verb,
-    xid: &Xid,
-) -> Result<Finish, Failure> {
-    let xid = to_wire(xid);
-    if !list(connection).await?.contains(&xid) {
-        return Ok(Finish::UnknownXid);
-    }
-    match finish(connection, kind, verb, &TxId::Xa(xid.clone())).await {
-        Ok(()) => Ok(Finish::Done),
-        Err(failure) if failure.is_unknown_xid() => explain_unknown(connection, kind, &xid).await,
-        Err(failure) => Err(failure),
-    }
 }
 
 /// Artemis goes on listing a branch that an operator finished, but denies knowing it.

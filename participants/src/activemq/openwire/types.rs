@@ -92,7 +92,7 @@ impl Address {
 }
 
 /// An X/Open transaction id.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct WireXid {
     /// The format id.
     pub format: i32,
