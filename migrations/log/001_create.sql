@@ -66,6 +66,8 @@ create table {schema}.audit (
     id bigint generated always as identity primary key,
     -- A transaction's id as `handfast list` prints it, or 'log'.
     subject text collate "C" not null,
+    -- The names of the branches that were prepared then.
+    branches text[] not null,
     action text not null,
     operator text not null,
     role text not null default session_user,

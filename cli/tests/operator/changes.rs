@@ -102,6 +102,11 @@ async fn foreign_branches_are_resolved_by_hand_and_audited() {
         .fails(&format!("forget {plain} --yes"), 1, "still prepared")
         .await;
     scene.ok(&format!("resolve {plain} --rollback --yes")).await;
+    let audit = scene.ok(&format!("show {plain}")).await;
+    assert!(
+        audit.contains("forget (not completed)") && audit.contains("rollback by"),
+        "{audit}"
+    );
 
     let id = scene.only_case().await["id"].as_str().unwrap().to_owned();
     scene

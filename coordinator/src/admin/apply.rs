@@ -50,8 +50,13 @@ impl Admin {
         join_all((shared.resources().iter()).map(|resource| resource.scan_since(now))).await;
 
         let deeds = steps.into_iter().map(|step| async {
-            let Step { subject, deed, .. } = step;
-            let record = log.begin_audit(&subject, deed.name(), operator, reason);
+            let Step {
+                subject,
+                branches,
+                deed,
+                ..
+            } = step;
+            let record = log.begin_audit(&subject, &branches, deed.name(), operator, reason);
             let record = record.await.map_err(Error::Log)?;
             perform(shared, &survey, deed).await?;
             log.end_audit(record).await.map_err(Error::Log)

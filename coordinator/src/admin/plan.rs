@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::show::{LOG_SUBJECT, by_id};
 use super::survey::{Held, Subject, Survey};
-use super::{Admin, BranchState, Decision, State, refusal};
+use super::{Admin, BranchState, Decision, State, foreign, refusal};
 use crate::log::Dossier;
 use crate::protocol::{Verdict, judge};
 use crate::{Error, TransactionId};
@@ -45,6 +45,7 @@ pub struct Plan {
 
 pub(super) struct Step {
     pub(super) subject: String,
+    pub(super) branches: Vec<String>,
     pub(super) deed: Deed,
     pub(super) consequences: Vec<String>,
 }
@@ -133,7 +134,14 @@ impl Admin {
                     None => "no branch of it is in reach".into(),
                 }),
             }?;
+            let held = subjects
+                .get(id.as_str())
+                .map_or(&[][..], |subject| &subject.held);
             steps.push(Step {
+                branches: held
+                    .iter()
+                    .map(|held| foreign::name(&held.prepared.id))
+                    .collect(),
                 deed,
                 consequences: planner.consequences,
                 subject: id,

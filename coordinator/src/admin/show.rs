@@ -109,14 +109,16 @@ async fn complete(survey: &Survey, text: &str) -> Result<String, Error> {
             || (case.branches.iter()).any(|branch| branch.name.as_deref() == Some(text))
     };
     let mut ids: BTreeSet<_> = cases.filter(is_meant).map(|case| case.id.clone()).collect();
-    match survey.books() {
-        // Before the dash is typed, history would drown what `list` shows.
-        Ok(books) if prefix.contains('-') => {
-            let past = books.log.ids_starting(&prefix, CANDIDATES_SHOWN + 1);
-            ids.extend(past.await.map_err(Error::Log)?);
-        }
-        Err(error) if ids.is_empty() => return Err(error),
-        _ => {}
+    // Before the dash is typed, history would drown what `list` shows.
+    if let Ok(books) = survey.books()
+        && prefix.contains('-')
+    {
+        let past = books.log.ids_starting(&prefix, CANDIDATES_SHOWN + 1);
+        ids.extend(past.await.map_err(Error::Log)?);
+    }
+    if ids.is_empty() {
+        let audited = survey.books()?.log.audited_as(text).await;
+        ids.extend(audited.map_err(Error::Log)?);
     }
     let shown: Vec<_> = ids.iter().take(CANDIDATES_SHOWN).cloned().collect();
     match (&shown[..], survey.overview.errors().next()) {

@@ -288,6 +288,8 @@ pub struct Detail {
 pub struct AuditRecord {
     /// `commit`, `rollback`, `forget`, `confirm`, `distrust` or `new-id`.
     pub action: String,
+    /// The names of the branches that were prepared then.
+    pub branches: Vec<String>,
     /// Who, in their own words.
     pub operator: String,
     /// The database role that they used.

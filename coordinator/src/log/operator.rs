@@ -158,9 +158,17 @@ impl Log {
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    /// The subjects of the audit records that name this branch.
+    pub(crate) async fn audited_as(&self, branch: &str) -> Result<Vec<String>, ResourceError> {
+        let (schema, branch) = (&self.schema, literal(branch));
+        let sql = format!("select subject from {schema}.audit where {branch} = any (branches)");
+        let rows = self.query(sql).await?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
     pub(crate) async fn audit(&self, subject: &str) -> Result<Vec<AuditRecord>, ResourceError> {
         let sql = format!(
-            "select action, operator, role, reason, is_done,
+            "select action, branches, operator, role, reason, is_done,
                  to_char(acted_at at time zone 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"') as at
              from {}.audit where subject = {} order by id",
             self.schema,
@@ -170,6 +178,7 @@ impl Log {
         let records = rows.iter().map(|row| {
             Ok(AuditRecord {
                 action: row.try_get("action")?,
+                branches: row.try_get("branches")?,
                 operator: row.try_get("operator")?,
                 role: row.try_get("role")?,
                 at: row.try_get("at")?,
@@ -184,6 +193,7 @@ impl Log {
     pub(crate) async fn begin_audit(
         &self,
         subject: &str,
+        branches: &[String],
         action: &str,
         operator: &str,
         reason: &str,
@@ -191,8 +201,9 @@ impl Log {
         let schema = &self.schema;
         let values = [subject, action, operator, reason].map(literal).join(", ");
         let sql = format!(
-            "insert into {schema}.audit (subject, action, operator, reason) values ({values})
-             returning id, {schema}.force_flush()"
+            "insert into {schema}.audit (subject, action, operator, reason, branches) values ({values}, {})
+             returning id, {schema}.force_flush()",
+            text_array(branches)
         );
         first_number(&self.query(sql).await?)
     }
