@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use handfast_coordinator::participant::{BranchContext, Enlist, Participant};
-use handfast_coordinator::{Error, ResourceError, Transaction};
+use handfast_coordinator::{Error, ResourceError};
 
-use crate::transport::{IndirectSession, Session, Transport};
+use crate::transport::{Session, Transport};
 use crate::{Consumer, ConsumerOptions, Delivery, Destination, Message, Source};
 
 /// A message broker. It is cheap to clone.
@@ -23,8 +23,7 @@ pub struct Broker {
 
 impl Broker {
     /// Chooses the broker by the URL's scheme: `postgres://` is the built-in broker,
-    /// `activemq://` is ActiveMQ Classic, `artemis://` is ActiveMQ Artemis, `amqp://` and
-    /// `amqps://` are RabbitMQ, and `nats://` is NATS JetStream.
+    /// `activemq://` is ActiveMQ Classic and `artemis://` is ActiveMQ Artemis.
     ///
     /// Nothing connects until it is used, so a broker that is down does not stop start-up.
     pub fn open(name: &str, url: &str) -> Result<Self, Error> {
@@ -39,13 +38,9 @@ impl Broker {
             Some("activemq" | "artemis") => {
                 crate::activemq::open(name, url).map(Self::from_transport)
             }
-            #[cfg(feature = "rabbitmq")]
-            Some("amqp" | "amqps") => crate::plain::open(name, url, crate::rabbitmq::open),
-            #[cfg(feature = "nats")]
-            Some("nats") => crate::plain::open(name, url, crate::nats::open),
             // The rest of the URL may hold a password, so it is never quoted.
             _ => Err(Error::Config(format!(
-                "resource {name}: a broker's URL starts with postgres://, activemq://, artemis://, amqp://, amqps:// or nats://"
+                "resource {name}: a broker's URL starts with postgres://, activemq:// or artemis://"
             ))),
         }
     }
@@ -56,11 +51,6 @@ impl Broker {
             name: transport.participant().name().into(),
             transport,
         }
-    }
-
-    #[doc(hidden)]
-    pub fn transport(&self) -> &dyn Transport {
-        &*self.transport
     }
 
     /// The resource's name.
@@ -115,12 +105,6 @@ impl Broker {
         self.transport.delivery_limit()
     }
 
-    /// Waits until the messages that were committed before this call are on the broker. Only
-    /// RabbitMQ and NATS get them after the commit. An error loses nothing: they stay stored.
-    pub async fn flush(&self) -> Result<(), Error> {
-        self.named(self.transport.flush().await)
-    }
-
     /// Call this before the process exits. Messages that were given back become available at
     /// once, instead of when the broker notices that the process has gone.
     pub async fn close(&self) {
@@ -152,18 +136,12 @@ impl Enlist for Broker {
     ) -> BoxFuture<'t, Result<Messaging<'t>, ResourceError>> {
         let messaging = self.transport.session(work).map(|session| Messaging {
             resource: self.name.clone(),
-            route: Route::Branch(session, context),
+            session,
+            context,
         });
         Box::pin(std::future::ready(messaging.ok_or_else(|| {
             ResourceError::setup("another kind of resource is registered under this name")
         })))
-    }
-
-    fn without_branch<'t>(&'t self, tx: &'t Transaction) -> Option<Messaging<'t>> {
-        self.transport.indirect().map(|session| Messaging {
-            resource: self.name.clone(),
-            route: Route::Indirect(session, tx),
-        })
     }
 }
 
@@ -173,13 +151,8 @@ impl Enlist for Broker {
 /// Postgres resource.
 pub struct Messaging<'t> {
     resource: Arc<str>,
-    route: Route<'t>,
-}
-
-#[derive(Clone, Copy)]
-enum Route<'t> {
-    Branch(&'t dyn Session, &'t BranchContext),
-    Indirect(&'t dyn IndirectSession, &'t Transaction),
+    session: &'t dyn Session,
+    context: &'t BranchContext,
 }
 
 impl Messaging<'_> {
@@ -191,42 +164,28 @@ impl Messaging<'_> {
     ) -> Result<(), Error> {
         let to = to.into();
         to.validate()?;
-        message.stamp(match self.route {
-            Route::Branch(_, context) => &context.service,
-            Route::Indirect(_, tx) => tx.coordinator().service(),
-        });
+        message.stamp(&self.context.service);
         crate::TraceContext::stamp(&mut message);
         message.validate()?;
-        match self.route {
-            Route::Branch(session, context) => {
-                self.in_time(context, session.send(to, message)).await
-            }
-            Route::Indirect(session, tx) => session.send(tx, to, message).await,
-        }
+        self.in_time(self.session.send(to, message)).await
     }
 
     /// Consumes a received message.
     pub async fn acknowledge(&self, delivery: &Delivery) -> Result<(), Error> {
-        match self.route {
-            Route::Branch(session, context) => {
-                self.in_time(context, session.acknowledge(delivery)).await
-            }
-            Route::Indirect(session, tx) => session.acknowledge(tx, delivery).await,
-        }
+        self.in_time(self.session.acknowledge(delivery)).await
     }
 
     async fn in_time(
         &self,
-        context: &BranchContext,
         work: impl Future<Output = Result<(), ResourceError>>,
     ) -> Result<(), Error> {
-        let result = context.in_time(work).await?;
+        let result = self.context.in_time(work).await?;
         result.map_err(|cause| Error::resource(&self.resource, cause))
     }
 }
 
 impl fmt::Debug for Messaging<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Messaging").field(&self.resource).finish()
+        f.debug_tuple("Messaging").field(&self.context.xid).finish()
     }
 }

@@ -11,14 +11,8 @@ mod destination;
 mod message;
 #[cfg(feature = "mysql")]
 mod mysql;
-#[cfg(feature = "nats")]
-mod nats;
-#[cfg(feature = "postgres")]
-pub mod plain;
 #[cfg(feature = "postgres")]
 mod postgres;
-#[cfg(feature = "rabbitmq")]
-mod rabbitmq;
 mod trace;
 pub mod transport;
 mod value;
@@ -34,7 +28,7 @@ pub use message::{
 pub use mysql::{MySql, MySqlGuard};
 #[cfg(feature = "postgres")]
 #[doc(hidden)]
-pub use postgres::{Lodger, stored};
+pub use postgres::stored;
 #[cfg(feature = "postgres")]
 pub use postgres::{PgAccess, PgGuard, Postgres};
 pub use trace::TraceContext;

@@ -3,7 +3,6 @@
 
 mod config;
 mod demo;
-mod plain;
 mod project;
 mod receive;
 mod recover;

@@ -150,16 +150,13 @@ impl Admin {
         let lease = Lease::new(log.clone(), "doctor".into(), PROBE_LEASE, Duration::ZERO);
         let coordinator = Coordinator::new(log, lease, PROBE_TIMEOUT);
         for probe in probes {
-            coordinator.add(probe.participant())?;
+            coordinator.register_participant(probe.participant())?;
         }
         coordinator.start_services().await?;
         let result = async {
             let transaction = coordinator.begin_with(&Options::default())?;
             for probe in probes {
-                match probe.participant().companion() {
-                    Some(companion) => companion.rehearse(&transaction).await?,
-                    None => transaction.enlist(probe).await?,
-                }
+                transaction.enlist(probe).await?;
             }
             transaction.commit().await
         };

@@ -25,7 +25,9 @@ pub struct PgGuard<'t> {
 
 impl<'t> PgGuard<'t> {
     pub(super) async fn open(work: &'t (dyn Any + Send + Sync)) -> Result<Self, ResourceError> {
-        let branch = PgBranch::of(work)?;
+        let branch: &PgBranch = work.downcast_ref().ok_or_else(|| {
+            ResourceError::setup("another kind of resource is registered under this name")
+        })?;
         let exclusive = branch.guarded.try_lock().map_err(|_| {
             ResourceError::permanent(
                 "its connection is in use: drop the first guard before enlisting it again",

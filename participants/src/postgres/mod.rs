@@ -7,7 +7,6 @@ mod gid;
 mod guard;
 mod link;
 mod locks;
-mod lodger;
 mod participant;
 mod queue;
 mod script;
@@ -26,7 +25,6 @@ use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
 
 pub use guard::PgGuard;
-pub use lodger::Lodger;
 pub use queue::stored;
 
 use self::participant::PgParticipant;
@@ -78,11 +76,10 @@ impl Postgres {
     /// Runs branches on the application's own pool. Handfast opens a few more connections with
     /// the pool's options, for recovery and for queues.
     pub fn from_pool(name: &str, pool: PgPool) -> Self {
-        Self::in_schema(name, pool, Schema::default())
+        Self::new(name, pool, Schema::default())
     }
 
-    #[doc(hidden)]
-    pub fn in_schema(name: &str, pool: PgPool, schema: Schema) -> Self {
+    fn new(name: &str, pool: PgPool, schema: Schema) -> Self {
         Self(Arc::new(PgParticipant::new(
             Server::new(name, pool),
             schema,
@@ -92,7 +89,7 @@ impl Postgres {
     /// Keeps the queues in this schema instead of `handfast`. Call it before the handle is
     /// registered or cloned.
     pub fn with_schema(self, schema: &str) -> Result<Self, Error> {
-        Ok(Self::in_schema(
+        Ok(Self::new(
             self.name(),
             self.pool().clone(),
             Schema::new(schema)?,
