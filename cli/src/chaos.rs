@@ -49,6 +49,9 @@ pub struct Args {
     /// Where each run's timeline goes, and the evidence of a failure
     #[arg(long, value_name = "FOLDER", default_value = "handfast-chaos")]
     out: PathBuf,
+    /// Keep the evidence of runs that pass, too
+    #[arg(long)]
+    keep: bool,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
@@ -82,6 +85,7 @@ async fn run_pairs(args: Args) -> Result<(), Failure> {
             folder: args
                 .out
                 .join(format!("{}-{}-{seed}", name_of(broker), name_of(database))),
+            keeps_evidence: args.keep,
             broker,
             database,
             mode: args.mode,

@@ -27,8 +27,8 @@ pub(super) const QUEUES: [&str; 4] = [TRANSFERS, REQUESTS, APPROVALS, CREDITS];
 
 /// The property that names a message's transfer, even when its body is unreadable.
 pub(super) const ID: &str = "transfer";
-pub(super) const JOINED_ONE_IN: u32 = 50;
-const POISON_ONE_IN: u32 = 2000;
+pub(super) const JOINED_ONE_IN: u32 = 100;
+const POISON_ONE_IN: u32 = 3000;
 const ACCOUNTS: i64 = 1_000_000;
 
 /// Nothing is unique but the account, so that a duplicate is stored rather than refused.

@@ -1,6 +1,8 @@
 //! Real protocol bugs, planted from outside the product to show that the checker catches them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use clap::ValueEnum;
@@ -8,8 +10,10 @@ use handfast_coordinator::participant::{
     Branch, BranchContext, Finish, LogChallenge, Participant, Scan,
 };
 use handfast_coordinator::{ResourceError, Xid};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::LEASE;
 use super::bank::{BROKER, DATABASE};
 use super::wire::{Affliction, Blow};
 use crate::steps::{Call, Moment, Step};
@@ -23,7 +27,7 @@ pub enum Bug {
     NoAbortRow,
     /// Commit rows are forgotten while branches are still prepared
     ForgetEarly,
-    /// "Unknown xid" is taken for success; needs MariaDB or MySQL
+    /// "Unknown xid" is taken for success; needs two-phase commits
     TrustUnknownXid,
 }
 
@@ -55,7 +59,9 @@ impl Bug {
 
     pub(super) fn wrap(self, participant: Arc<dyn Participant>) -> Arc<dyn Participant> {
         match self {
-            Self::TrustUnknownXid => Arc::new(Trusting(participant)),
+            Self::TrustUnknownXid if participant.name() == DATABASE => {
+                Arc::new(Trusting(participant, Mutex::default()))
+            }
             _ => participant,
         }
     }
@@ -72,7 +78,9 @@ impl Bug {
     }
 }
 
-struct Trusting(Arc<dyn Participant>);
+/// A MySQL that does not detach branches calls an xid unknown while its frozen owner is connected.
+/// This plays such a server for a lease after it is first asked, and takes that answer for success.
+struct Trusting(Arc<dyn Participant>, Mutex<HashMap<Xid, Instant>>);
 
 #[async_trait]
 impl Participant for Trusting {
@@ -89,7 +97,16 @@ impl Participant for Trusting {
     }
 
     async fn commit(&self, xid: &Xid, receipt: Option<&str>) -> Result<Finish, ResourceError> {
-        Ok(match self.0.commit(xid, receipt).await? {
+        let asked_at = *self
+            .1
+            .lock()
+            .entry(xid.clone())
+            .or_insert_with(Instant::now);
+        let answer = match asked_at.elapsed() < LEASE {
+            true => Finish::UnknownXid,
+            false => self.0.commit(xid, receipt).await?,
+        };
+        Ok(match answer {
             Finish::UnknownXid => Finish::Done,
             answer => answer,
         })

@@ -132,6 +132,7 @@ impl Server {
             Kind::Postgres => {
                 let server = Postgres::builder()
                     .set("max_connections", 400)
+                    .set("log_lock_waits", "on")
                     .start()
                     .await?;
                 (server.url(), Self::Postgres(server))
@@ -202,8 +203,15 @@ impl Node {
         for link in &self.links {
             link.retarget(standby.port());
         }
-        *server = Server::Postgres(standby);
+        let primary = std::mem::replace(&mut *server, Server::Postgres(standby));
+        // Removing its folder can take seconds, and the proxies share this runtime.
+        tokio::task::spawn_blocking(|| drop(primary));
         Ok(())
+    }
+
+    /// Whether it is being restarted or replaced.
+    pub(super) fn is_struck(&self) -> bool {
+        self.server.try_lock().is_err()
     }
 
     pub(super) async fn log(&self) -> String {

@@ -99,7 +99,7 @@ impl Seat {
                     self.index
                 ));
             }
-            let earlier_errors = self.errors() + "\n--- replaced ---\n";
+            let earlier_errors = self.errors() + "--- replaced ---\n";
             *self = Self {
                 earlier_errors,
                 ..Self::fill(campaign, cluster, self.index).await?
@@ -131,7 +131,7 @@ impl Seat {
     }
 
     pub(super) fn errors(&self) -> String {
-        self.earlier_errors.clone() + &self.process.errors()
+        self.earlier_errors.clone() + &self.process.errors() + "\n"
     }
 
     /// Resident memory in KiB, where the system has `/proc`.

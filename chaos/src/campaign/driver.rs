@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::bank::Order;
-use super::checker::check;
-use super::cluster::Cluster;
+use super::checker::{Breach, check};
+use super::cluster::{Cluster, Node};
 use super::crew::{ELDER, MEMBERS, RECOVERER, Seat};
 use super::history::{Activity, History, OrderHistory};
-use super::observer::{Holdings, Observer};
+use super::observer::{Holdings, Letter, Observer};
 use super::schedule::{Fault, Schedule};
 use super::strike::strike;
 use super::wire::{Command, Voice};
@@ -23,6 +23,8 @@ use super::{Campaign, Report, timeline};
 use crate::{Error, PATIENCE, Result};
 
 const TICK: Duration = Duration::from_millis(10);
+/// After this long the schedule waits for the server, or a slow machine would never get to work.
+const LONG_OUTAGE: Duration = Duration::from_secs(3);
 /// How long no message must be handled before the servers are read.
 const QUIET: Duration = Duration::from_millis(500);
 /// How long nothing may move, once the faults have stopped, before what is missing counts as lost.
@@ -66,7 +68,7 @@ pub(super) async fn run(campaign: &Campaign) -> Result<Report> {
     };
     let mut holdings = Holdings::default();
     let report = driver.drive(&mut holdings).await;
-    if !report.as_ref().is_ok_and(Report::is_clean) {
+    if campaign.keeps_evidence || !report.as_ref().is_ok_and(Report::is_clean) {
         driver.keep_evidence(&holdings, &report).await?;
     }
     report
@@ -132,6 +134,7 @@ impl Driver<'_> {
     async fn storm(&mut self) -> Result<()> {
         let mut schedule = Schedule::of(self.campaign);
         let mut next = schedule.deal();
+        let (mut all_up_at, mut postponed) = (Duration::ZERO, Duration::ZERO);
         while !self.has_had_enough() {
             if self.now() > self.activity.last_handled + PATIENCE {
                 self.history
@@ -139,7 +142,12 @@ impl Driver<'_> {
                     .push(format!("no message was handled for {PATIENCE:?}"));
                 break;
             }
-            if next.0 <= self.now() {
+            if !self.cluster.nodes.values().any(Node::is_struck) {
+                all_up_at = self.now();
+            }
+            if self.now() > all_up_at + LONG_OUTAGE {
+                postponed = postponed.max(self.now().saturating_sub(next.0));
+            } else if next.0 + postponed <= self.now() {
                 let (_, fault) = std::mem::replace(&mut next, schedule.deal());
                 self.inject(fault).await;
             }
@@ -188,7 +196,7 @@ impl Driver<'_> {
             .iter_mut()
             .filter(|seat| seat.is_idle())
         {
-            if !self.activity.has_room(5 * largest) {
+            if !self.activity.has_room(10 * largest) {
                 return;
             }
             let last = self.history.orders.last_key_value();
@@ -283,6 +291,19 @@ impl Driver<'_> {
         Ok(())
     }
 
+    /// Tells a message that a server hides until its next start from one that is gone.
+    async fn read_after_restart(&self) -> Result<(Vec<String>, Vec<Letter>)> {
+        for node in self.cluster.nodes.values() {
+            node.crash(Duration::ZERO, || {}).await?;
+        }
+        let mut holdings = Holdings::default();
+        while self.observer.read(&mut holdings).await.is_err() {
+            sleep(QUIET).await;
+        }
+        self.observer.drain(false, &mut holdings.dead).await?;
+        Ok((holdings.prepared, holdings.dead))
+    }
+
     async fn keep_evidence(&self, holdings: &Holdings, report: &Result<Report>) -> Result<()> {
         let write =
             |name: &str, contents: String| fs::write(self.campaign.folder.join(name), contents);
@@ -312,6 +333,11 @@ impl Driver<'_> {
         )?;
         for (index, seat) in self.crew.iter().enumerate() {
             write(&format!("member-{index}.log"), seat.errors())?;
+        }
+        let is_missing = |report: &Report| report.findings.count(Breach::Lost) > 0;
+        if report.as_ref().is_ok_and(is_missing) && self.campaign.bug.is_none() {
+            let hidden = timeout(PATIENCE, self.read_after_restart()).await;
+            write("after-restart.txt", format!("{hidden:#?}\n"))?;
         }
         for (role, node) in &self.cluster.nodes {
             write(&format!("{}.log", role.name()), node.log().await)?;

@@ -59,6 +59,8 @@ pub struct Campaign {
     pub program: PathBuf,
     /// Where the timeline goes, and the evidence of a failure.
     pub folder: PathBuf,
+    /// Whether the evidence is kept even if the run passes.
+    pub keeps_evidence: bool,
     /// The broker.
     pub broker: BrokerKind,
     /// The database.

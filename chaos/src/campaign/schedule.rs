@@ -249,6 +249,7 @@ mod tests {
         let mut schedule = Schedule::of(&Campaign {
             program: Default::default(),
             folder: Default::default(),
+            keeps_evidence: false,
             broker: BrokerKind::Activemq,
             database: DatabaseKind::Mariadb,
             mode: Mode::Xa,

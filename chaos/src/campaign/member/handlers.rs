@@ -26,10 +26,12 @@ impl Member {
                 .error_documents(ErrorDocuments::Off);
             trigger.concurrency(1).batch(self.mode.batch())
         };
+        // After a few kills most messages would be suspects, and run one at a time. Joins still do.
+        let in_bulk = |name, queue| trigger(name, queue).max_crashes(None);
         let approved = || Condition::all("approved", [REQUESTS, APPROVALS]);
         let triggers = tokio::try_join!(
-            despite_outages(|| trigger("debit", TRANSFERS).start(coordinator, debit_plain)),
-            despite_outages(|| trigger("credit", CREDITS).start(coordinator, credit)),
+            despite_outages(|| in_bulk("debit", TRANSFERS).start(coordinator, debit_plain)),
+            despite_outages(|| in_bulk("credit", CREDITS).start(coordinator, credit)),
             despite_outages(|| {
                 let both = trigger("join", REQUESTS).from(broker, APPROVALS);
                 both.when(approved(), debit_joined)
