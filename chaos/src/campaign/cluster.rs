@@ -12,6 +12,9 @@ use super::crew::MEMBERS;
 use crate::servers::{ActiveMq, Flavor, MySql, Postgres, Product, Replication};
 use crate::{Error, Proxy, Result};
 
+/// Nothing can listen here, so a proxy resets its clients.
+const NO_PORT: u16 = 0;
+
 /// A broker that a campaign can start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BrokerKind {
@@ -181,7 +184,20 @@ impl Node {
         on_any!(&*server, it => it.crash().await)?;
         fired();
         tokio::time::sleep(downtime).await;
-        on_any!(&*server, it => it.restart().await)
+        // MySQL takes a password without TLS only once its launcher has logged in again.
+        let is_shielded = matches!(&*server, Server::MySql(it) if it.flavor() == Flavor::MySql);
+        if is_shielded {
+            self.retarget(NO_PORT);
+        }
+        on_any!(&*server, it => it.restart().await)?;
+        self.retarget(on_any!(&*server, it => it.port()));
+        Ok(())
+    }
+
+    fn retarget(&self, port: u16) {
+        for link in &self.links {
+            link.retarget(port);
+        }
     }
 
     /// Gives a Postgres server a synchronous standby, crashes it once `is_noticed`, and promotes
@@ -200,9 +216,7 @@ impl Node {
         primary.crash().await?;
         fired();
         standby.promote().await?;
-        for link in &self.links {
-            link.retarget(standby.port());
-        }
+        self.retarget(standby.port());
         let primary = std::mem::replace(&mut *server, Server::Postgres(standby));
         // Removing its folder can take seconds, and the proxies share this runtime.
         tokio::task::spawn_blocking(|| drop(primary));

@@ -53,7 +53,7 @@ fn holds(scenario: Scenario) {
         .finish_when(HasDiscoveries::AnyFailures);
     let checker = checker.spawn_bfs().join();
     println!("{} states", checker.unique_state_count());
-    for (property, path) in checker.discoveries() {
+    if let Some((property, path)) = checker.discoveries().into_iter().next() {
         let end = path.last_state().clone();
         panic!("broken: {property}\n{:#?}\n{end:?}", path.into_actions());
     }
