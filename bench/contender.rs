@@ -66,7 +66,7 @@ impl Contender {
         let compiled = std::process::Command::new("javac")
             .current_dir(folder.path())
             .args([
-                "-Xlint:all,-try,-path,-classfile",
+                "-Xlint:all,-path,-classfile",
                 "-Werror",
                 "-proc:none",
                 "-cp",
