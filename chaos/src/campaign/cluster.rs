@@ -15,6 +15,10 @@ use crate::{Error, Proxy, Result};
 /// Nothing can listen here, so a proxy resets its clients.
 const NO_PORT: u16 = 0;
 
+/// Artemis hides what a killed worker's unprepared branch had acknowledged for this long. It must
+/// be well above the workers' timeout, and below the checker's patience.
+const ARTEMIS_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// A broker that a campaign can start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BrokerKind {
@@ -145,7 +149,10 @@ impl Server {
                 (server.fresh_database().await?, Self::MySql(server))
             }
             Kind::ActiveMq(product) => {
-                let server = ActiveMq::start(product).await?;
+                let server = ActiveMq::builder(product)
+                    .transaction_timeout(ARTEMIS_TIMEOUT)
+                    .start()
+                    .await?;
                 (server.url(), Self::ActiveMq(server))
             }
         })

@@ -228,8 +228,8 @@ impl Observer {
     /// The log's tables, as evidence.
     pub(super) async fn dump_log(&self) -> Result<String> {
         let tables = ["log", "incarnations", "decisions", "heuristics"];
-        let selects =
-            tables.map(|table| format!("select '{table} ' || to_jsonb(t) from handfast.{table} t"));
+        let selects = tables
+            .map(|table| format!("select '{table} ' || to_jsonb(t)::text from handfast.{table} t"));
         let rows = sqlx::query_scalar(AssertSqlSafe(selects.join(" union all ")));
         let rows: Vec<String> = rows.fetch_all(&mut self.at_log().await?).await?;
         Ok(rows.join("\n"))

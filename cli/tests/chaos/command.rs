@@ -59,6 +59,7 @@ fn auto_acknowledge_shows_duplicates_and_keeps_the_evidence() {
     }
     assert!(read("report.txt").contains("2 effects"));
     assert!(read("history.json").contains("claims"));
+    assert!(read("decisions.txt").contains("incarnations {"));
     assert!(read("data.json").contains("debits"));
     assert!(read("broker.log").contains("ready to accept connections"));
 }
