@@ -13,8 +13,8 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use handfast_coordinator::admin::{Decision, Finding, Holding};
 use handfast_coordinator::participant::{
-    Branch, BranchContext, CommitFailure, Finish, LogChallenge, Participant, Prepared, Scan, Vote,
-    Work,
+    Branch, BranchContext, CommitFailure, Companion, Finish, LogChallenge, Participant, Prepared,
+    Scan, Vote, Work,
 };
 use handfast_coordinator::{LogId, ResourceError, Xid};
 
@@ -185,6 +185,10 @@ impl Participant for Hooked<Arc<dyn Participant>> {
 
     async fn is_in_log(&self, log: &dyn LogChallenge) -> Result<bool, ResourceError> {
         self.inner.is_in_log(log).await
+    }
+
+    fn companion(self: Arc<Self>) -> Option<Arc<dyn Companion>> {
+        self.inner.clone().companion()
     }
 
     async fn forget(&self, xid: &Xid) -> Result<(), ResourceError> {

@@ -104,7 +104,9 @@ fn main() -> ExitCode {
         error.exit()
     });
     // sqlx's warnings about slow statements would print users' data.
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,sqlx=error".into());
+    // The brokers' clients log expected answers as errors, and real ones are reported anyway.
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| "warn,sqlx=error,lapin=off,async_nats=off".into());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .fmt_fields(terminal::log_fields())

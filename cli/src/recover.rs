@@ -45,10 +45,16 @@ pub async fn run(args: Args, resources: &Resources, advisor: &Advisor) -> Result
             working.set_message(tally(committed, rolled_back));
             Ok(())
         };
-        tokio::select! {
-            report = coordinator.recover() => Ok(report?),
-            failure = follow(coordinator, show) => Err(failure),
+        let report = tokio::select! {
+            report = coordinator.recover() => report?,
+            failure = follow(coordinator, show) => return Err(failure),
+        };
+        if report.is_clean() {
+            for broker in resources.brokers() {
+                broker.flush().await?;
+            }
         }
+        Ok(report)
     });
     let report = recovery.await?;
     args.format.print(&report, || describe(&report))?;

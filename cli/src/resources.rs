@@ -93,6 +93,10 @@ impl Resources {
         broker.ok_or_else(|| Failure::usage(format!("resource {name} has no queues")))
     }
 
+    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.by_name.values().flat_map(|resource| &resource.broker)
+    }
+
     pub fn database(&self, name: &str) -> Result<&Database, Failure> {
         let database = self.named(name)?.database.as_ref();
         database.ok_or_else(|| Failure::usage(format!("resource {name} is not a SQL database")))
@@ -117,7 +121,7 @@ impl Resources {
         let coordinator = self.builder(wrap).start().await?;
         let outcome = work(&coordinator).await;
         coordinator.shutdown(SHUTDOWN_DEADLINE).await;
-        for broker in self.by_name.values().flat_map(|resource| &resource.broker) {
+        for broker in self.brokers() {
             broker.close().await;
         }
         outcome

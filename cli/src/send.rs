@@ -47,7 +47,16 @@ pub async fn run(args: Args, resources: &Resources) -> Result<(), Failure> {
         };
         let sent = sent.map_err(|failure| failure.note(NOTHING_SENT))?;
         match transaction.commit().await {
-            Ok(()) => Ok(sent),
+            Ok(()) => {
+                // Failing here would invite a second send.
+                if let Err(error) = broker.flush().await {
+                    remark(format_args!(
+                        "warning: {error}; the messages are stored, and any running process or \
+                         `handfast recover` forwards them"
+                    ));
+                }
+                Ok(sent)
+            }
             Err(error @ Error::Unknown { .. }) => Err(Failure::from(error).note(
                 "either every line was sent or none was; find out which before sending again",
             )),

@@ -105,7 +105,7 @@ impl Builder {
         let lease = Lease::new(log.clone(), self.service.into(), duration, retention);
         let coordinator = Coordinator::new(log, lease, timeout);
         for participant in self.participants {
-            coordinator.register_participant(participant)?;
+            coordinator.add(participant)?;
         }
         coordinator.start_services().await?;
         Ok(coordinator)

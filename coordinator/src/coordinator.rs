@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 use sqlx::postgres::PgConnectOptions;
 use tokio::runtime::Handle;
@@ -36,7 +37,8 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Coordinator {
     shared: Arc<Shared>,
-    _stops_when_unused: Arc<DropGuard>,
+    /// A companion's handle has none.
+    stops_when_unused: Option<Arc<DropGuard>>,
 }
 
 pub(crate) struct Shared {
@@ -75,7 +77,7 @@ impl Coordinator {
     pub(crate) fn new(log: Arc<Log>, lease: Lease, timeout: Duration) -> Self {
         let stop = CancellationToken::new();
         Self {
-            _stops_when_unused: Arc::new(stop.clone().drop_guard()),
+            stops_when_unused: Some(Arc::new(stop.clone().drop_guard())),
             shared: Arc::new(Shared {
                 writer: Writer::new(&log),
                 log,
@@ -101,6 +103,9 @@ impl Coordinator {
             .spawn_service(recovery::keep_sweeping(self.shared.clone()));
         self.shared
             .spawn_service(recovery::keep_forgetting(self.shared.clone()));
+        for resource in self.shared.resources().iter() {
+            self.attach_companion(resource.participant.clone());
+        }
         Ok(())
     }
 
@@ -108,15 +113,39 @@ impl Coordinator {
         &self.shared
     }
 
+    pub(crate) fn refuses_transactions(&self) -> bool {
+        match self.stops_when_unused {
+            Some(_) => self.shared.transactions.is_closed(),
+            None => self.shared.stop.is_cancelled(),
+        }
+    }
+
     /// Adds a participant to a running coordinator. Registering the same one again does nothing.
     pub fn register_participant(&self, participant: Arc<dyn Participant>) -> Result<(), Error> {
+        if self.add(participant.clone())? {
+            self.attach_companion(participant);
+        }
+        Ok(())
+    }
+
+    fn attach_companion(&self, participant: Arc<dyn Participant>) {
+        if let Some(companion) = participant.companion() {
+            self.shared.spawn_service(companion.attach(Self {
+                shared: self.shared.clone(),
+                stops_when_unused: None,
+            }));
+        }
+    }
+
+    /// Returns whether the participant is new.
+    pub(crate) fn add(&self, participant: Arc<dyn Participant>) -> Result<bool, Error> {
         check_name("resource", participant.name())?;
         let mut resources = self.shared.resources.write();
         match resources
             .iter()
             .find(|resource| resource.name() == participant.name())
         {
-            Some(known) if Arc::ptr_eq(&known.participant, &participant) => Ok(()),
+            Some(known) if Arc::ptr_eq(&known.participant, &participant) => Ok(false),
             Some(known) => Err(Error::Config(format!(
                 "two resources are named {}",
                 known.name()
@@ -135,7 +164,7 @@ impl Coordinator {
                 );
                 self.shared
                     .spawn_service(async move { resource.keep_scanning(log, interval).await });
-                Ok(())
+                Ok(true)
             }
         }
     }
@@ -238,7 +267,17 @@ impl Coordinator {
     pub async fn shutdown(&self, deadline: Duration) -> Vec<TransactionId> {
         let shared = &self.shared;
         shared.transactions.close();
-        let _ = tokio::time::timeout(deadline, shared.transactions.wait()).await;
+        let finish = async {
+            shared.transactions.wait().await;
+            let resources = shared.resources();
+            let drains = resources.iter().map(|resource| async {
+                if let Some(companion) = resource.participant.clone().companion() {
+                    companion.drain(self).await;
+                }
+            });
+            join_all(drains).await;
+        };
+        let _ = tokio::time::timeout(deadline, finish).await;
         let cut_off = shared.lease.open_transactions();
         shared.stop.cancel();
         let farewell = async {

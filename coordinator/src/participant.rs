@@ -24,7 +24,7 @@ use tokio::time::Instant;
 use crate::admin::{Decision, Finding, Holding};
 pub use crate::error::within;
 pub use crate::lane::Keep;
-use crate::{Error, Isolation, LogId, ResourceError, Xid};
+use crate::{Coordinator, Error, Isolation, LogId, ResourceError, Transaction, Xid};
 
 /// A resource manager that can prepare: XA's `xa_switch`.
 ///
@@ -94,6 +94,26 @@ pub trait Participant: Send + Sync + 'static {
     async fn rehearse(&self, _work: &(dyn Any + Send + Sync)) -> Result<(), ResourceError> {
         Ok(())
     }
+
+    /// The background work that the resource needs. A wrapper returns that of the participant
+    /// inside it.
+    fn companion(self: Arc<Self>) -> Option<Arc<dyn Companion>> {
+        None
+    }
+}
+
+/// Work that runs beside each coordinator with which a [`Participant`] is registered.
+#[async_trait]
+pub trait Companion: Send + Sync {
+    /// Called at registration. The future runs until the coordinator stops. This handle does not
+    /// keep the coordinator running, and can begin transactions until the end of a shutdown.
+    fn attach(self: Arc<Self>, coordinator: Coordinator) -> BoxFuture<'static, ()>;
+
+    /// Stands in for [`Participant::rehearse`], since the resource may have no branch.
+    async fn rehearse(&self, transaction: &Transaction) -> Result<(), Error>;
+
+    /// Called at shutdown, after the application's last transaction, and dropped at the deadline.
+    async fn drain(&self, coordinator: &Coordinator);
 }
 
 /// One resource's share of one transaction.
@@ -157,6 +177,11 @@ pub trait Enlist: Sync {
         work: &'t (dyn Any + Send + Sync),
         context: &'t BranchContext,
     ) -> BoxFuture<'t, Result<Self::Guard<'t>, ResourceError>>;
+
+    /// The guard of a resource that starts no branch, because it works through other resources.
+    fn without_branch<'t>(&'t self, _transaction: &'t Transaction) -> Option<Self::Guard<'t>> {
+        None
+    }
 }
 
 /// Lets a Postgres participant find out whether it is in the log's database. URLs cannot tell,

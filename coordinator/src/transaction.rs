@@ -42,7 +42,7 @@ impl Transaction {
         let timeout = check_timeout(options.timeout.unwrap_or(shared.timeout))?;
         // Taken before the check, so that a shutdown either refuses this or waits for it.
         let tracked = shared.transactions.token();
-        if shared.transactions.is_closed() {
+        if coordinator.refuses_transactions() {
             return Err(Error::ShuttingDown);
         }
         let ledger = Arc::new(Ledger::new(shared.lease.open_transaction(), timeout, lane));
@@ -72,6 +72,11 @@ impl Transaction {
         &self.ledger.span
     }
 
+    /// The coordinator that runs it.
+    pub fn coordinator(&self) -> &Coordinator {
+        &self.coordinator
+    }
+
     /// How long is left until the timeout.
     pub fn time_left(&self) -> Duration {
         self.ledger
@@ -95,6 +100,9 @@ impl Transaction {
             let index = self.resources.iter().position(|known| known.name() == name).ok_or_else(|| {
                 Error::Config(format!("resource {name} is not registered with the coordinator, so it could not be recovered"))
             })?;
+            if let Some(guard) = resource.without_branch(self) {
+                return Ok(guard);
+            }
             let (context, branch) = self.slots[index]
                 .get_or_try_init(|| self.start_branch(index))
                 .await?;

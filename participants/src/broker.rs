@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use handfast_coordinator::participant::{BranchContext, Enlist, Participant};
-use handfast_coordinator::{Error, ResourceError};
+use handfast_coordinator::{Error, ResourceError, Transaction};
 
-use crate::transport::{Session, Transport};
+use crate::transport::{IndirectSession, Session, Transport};
 use crate::{Consumer, ConsumerOptions, Delivery, Destination, Message, Source};
 
 /// A message broker. It is cheap to clone.
@@ -23,7 +23,8 @@ pub struct Broker {
 
 impl Broker {
     /// Chooses the broker by the URL's scheme: `postgres://` is the built-in broker,
-    /// `activemq://` is ActiveMQ Classic and `artemis://` is ActiveMQ Artemis.
+    /// `activemq://` is ActiveMQ Classic, `artemis://` is ActiveMQ Artemis, `amqp://` and
+    /// `amqps://` are RabbitMQ, and `nats://` is NATS JetStream.
     ///
     /// Nothing connects until it is used, so a broker that is down does not stop start-up.
     pub fn open(name: &str, url: &str) -> Result<Self, Error> {
@@ -38,9 +39,13 @@ impl Broker {
             Some("activemq" | "artemis") => {
                 crate::activemq::open(name, url).map(Self::from_transport)
             }
+            #[cfg(feature = "rabbitmq")]
+            Some("amqp" | "amqps") => crate::plain::open(name, url, crate::rabbitmq::open),
+            #[cfg(feature = "nats")]
+            Some("nats") => crate::plain::open(name, url, crate::nats::open),
             // The rest of the URL may hold a password, so it is never quoted.
             _ => Err(Error::Config(format!(
-                "resource {name}: a broker's URL starts with postgres://, activemq:// or artemis://"
+                "resource {name}: a broker's URL starts with postgres://, activemq://, artemis://, amqp://, amqps:// or nats://"
             ))),
         }
     }
@@ -51,6 +56,11 @@ impl Broker {
             name: transport.participant().name().into(),
             transport,
         }
+    }
+
+    #[doc(hidden)]
+    pub fn transport(&self) -> &dyn Transport {
+        &*self.transport
     }
 
     /// The resource's name.
@@ -105,6 +115,12 @@ impl Broker {
         self.transport.delivery_limit()
     }
 
+    /// Waits until the messages that were committed before this call are on the broker. Only
+    /// RabbitMQ and NATS get them after the commit. An error loses nothing: they stay stored.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.named(self.transport.flush().await)
+    }
+
     /// Call this before the process exits. Messages that were given back become available at
     /// once, instead of when the broker notices that the process has gone.
     pub async fn close(&self) {
@@ -136,12 +152,18 @@ impl Enlist for Broker {
     ) -> BoxFuture<'t, Result<Messaging<'t>, ResourceError>> {
         let messaging = self.transport.session(work).map(|session| Messaging {
             resource: self.name.clone(),
-            session,
-            context,
+            route: Route::Branch(session, context),
         });
         Box::pin(std::future::ready(messaging.ok_or_else(|| {
             ResourceError::setup("another kind of resource is registered under this name")
         })))
+    }
+
+    fn without_branch<'t>(&'t self, tx: &'t Transaction) -> Option<Messaging<'t>> {
+        self.transport.indirect().map(|session| Messaging {
+            resource: self.name.clone(),
+            route: Route::Indirect(session, tx),
+        })
     }
 }
 
@@ -151,8 +173,13 @@ impl Enlist for Broker {
 /// Postgres resource.
 pub struct Messaging<'t> {
     resource: Arc<str>,
-    session: &'t dyn Session,
-    context: &'t BranchContext,
+    route: Route<'t>,
+}
+
+#[derive(Clone, Copy)]
+enum Route<'t> {
+    Branch(&'t dyn Session, &'t BranchContext),
+    Indirect(&'t dyn IndirectSession, &'t Transaction),
 }
 
 impl Messaging<'_> {
@@ -164,28 +191,42 @@ impl Messaging<'_> {
     ) -> Result<(), Error> {
         let to = to.into();
         to.validate()?;
-        message.stamp(&self.context.service);
+        message.stamp(match self.route {
+            Route::Branch(_, context) => &context.service,
+            Route::Indirect(_, tx) => tx.coordinator().service(),
+        });
         crate::TraceContext::stamp(&mut message);
         message.validate()?;
-        self.in_time(self.session.send(to, message)).await
+        match self.route {
+            Route::Branch(session, context) => {
+                self.in_time(context, session.send(to, message)).await
+            }
+            Route::Indirect(session, tx) => session.send(tx, to, message).await,
+        }
     }
 
     /// Consumes a received message.
     pub async fn acknowledge(&self, delivery: &Delivery) -> Result<(), Error> {
-        self.in_time(self.session.acknowledge(delivery)).await
+        match self.route {
+            Route::Branch(session, context) => {
+                self.in_time(context, session.acknowledge(delivery)).await
+            }
+            Route::Indirect(session, tx) => session.acknowledge(tx, delivery).await,
+        }
     }
 
     async fn in_time(
         &self,
+        context: &BranchContext,
         work: impl Future<Output = Result<(), ResourceError>>,
     ) -> Result<(), Error> {
-        let result = self.context.in_time(work).await?;
+        let result = context.in_time(work).await?;
         result.map_err(|cause| Error::resource(&self.resource, cause))
     }
 }
 
 impl fmt::Debug for Messaging<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Messaging").field(&self.context.xid).finish()
+        f.debug_tuple("Messaging").field(&self.resource).finish()
     }
 }

@@ -11,8 +11,14 @@ mod destination;
 mod message;
 #[cfg(feature = "mysql")]
 mod mysql;
+#[cfg(feature = "nats")]
+mod nats;
+#[cfg(feature = "postgres")]
+pub mod plain;
 #[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 mod trace;
 pub mod transport;
 mod value;
@@ -28,7 +34,7 @@ pub use message::{
 pub use mysql::{MySql, MySqlGuard};
 #[cfg(feature = "postgres")]
 #[doc(hidden)]
-pub use postgres::stored;
+pub use postgres::{Lodger, stored};
 #[cfg(feature = "postgres")]
 pub use postgres::{PgAccess, PgGuard, Postgres};
 pub use trace::TraceContext;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use handfast_coordinator::ResourceError;
 use handfast_coordinator::participant::Participant;
+use handfast_coordinator::{Error, ResourceError, Transaction};
 
 use crate::{ConsumerOptions, Delivery, Destination, Message, Source};
 
@@ -20,6 +20,16 @@ pub trait Transport: Send + Sync + 'static {
     /// The session inside the [work](handfast_coordinator::participant::Branch::work) of one of
     /// that participant's branches.
     fn session<'t>(&self, work: &'t (dyn Any + Send + Sync)) -> Option<&'t dyn Session>;
+
+    /// For a broker that cannot prepare: the session that stands in for its branch.
+    fn indirect(&self) -> Option<&dyn IndirectSession> {
+        None
+    }
+
+    /// See [`Broker::flush`](crate::Broker::flush).
+    async fn flush(&self) -> Result<(), ResourceError> {
+        Ok(())
+    }
 
     /// Starts consuming, and creates the queue or the subscription if it is missing.
     async fn consume(
@@ -62,6 +72,16 @@ pub trait Session: Send + Sync {
     /// Consumes a message that one of this transport's receivers delivered. The branch keeps a
     /// clone of the delivery until it ends, and votes no if the delivery is no longer held.
     async fn acknowledge(&self, delivery: &Delivery) -> Result<(), ResourceError>;
+}
+
+/// A [`Session`] that does its work through other resources of the transaction.
+#[async_trait]
+pub trait IndirectSession: Send + Sync {
+    /// See [`Session::send`].
+    async fn send(&self, tx: &Transaction, to: Destination, message: Message) -> Result<(), Error>;
+
+    /// See [`Session::acknowledge`].
+    async fn acknowledge(&self, tx: &Transaction, delivery: &Delivery) -> Result<(), Error>;
 }
 
 /// One consumer. It holds no open transaction while it waits.

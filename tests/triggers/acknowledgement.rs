@@ -3,7 +3,7 @@
 use handfast::{Acknowledge, Destination, Fault, Received, Source, Transaction, Trigger};
 use handfast_chaos::Proxy;
 
-use crate::rig::{MILLISECOND, Rig, Site, number, numbers, on_every_broker, store};
+use crate::rig::{MILLISECOND, Rig, Site, number, numbers, on_every_broker, on_xa_brokers, store};
 
 async fn note_delivery(tx: &Transaction, rig: Rig, n: Received<i32>) -> Result<(), Fault> {
     let (count, flag) = (n.redeliveries(), n.is_redelivered());
@@ -37,7 +37,7 @@ async fn the_receive_the_row_and_the_send_commit_together_or_not_at_all() {
 
 #[tokio::test]
 async fn what_is_unacknowledged_at_a_close_comes_back_flagged_and_counted() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send([number(7)]).await;
         for (round, mode) in [Acknowledge::Xa, Acknowledge::Auto].into_iter().enumerate() {
             let hang = async |_: &Transaction, rig: Rig, n: Received| {
@@ -57,7 +57,7 @@ async fn what_is_unacknowledged_at_a_close_comes_back_flagged_and_counted() {
 
 #[tokio::test]
 async fn a_retry_raises_the_attempt_and_not_the_redelivery_count() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send([number(1)]).await;
         let handler = async |tx: &Transaction, rig: Rig, n: Received<i32>| {
             note_delivery(tx, rig, n.clone()).await?;
@@ -120,7 +120,7 @@ async fn a_broker_failure_repeats_nothing_under_xa() {
 
 #[tokio::test]
 async fn a_broker_failure_repeats_one_message_under_auto() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         let rows = break_the_link(&rig, Acknowledge::Auto, false).await;
         assert_eq!(rows, Vec::from_iter((0..=20).chain(20..40)));
     })

@@ -8,7 +8,7 @@ use handfast_chaos::Worker;
 use handfast_chaos::steps::{Call, Hook, Moment, Step};
 use tokio::process::Command;
 
-use crate::rig::{Rig, Site, numbers, on_every_broker, store};
+use crate::rig::{Rig, Site, numbers, on_every_broker, on_xa_brokers, store};
 
 const SITE: &str = "HANDFAST_TEST_SITE";
 const DIED: i32 = 86;
@@ -50,7 +50,13 @@ async fn a_message_that_keeps_killing_the_process_is_dead_lettered_and_its_neigh
             deaths += 1;
             assert!(deaths < 8, "{}", rig.site.name);
         }
-        assert!(deaths >= 5, "{deaths} on {}", rig.site.name);
+        // With only a flag to go by, the first redelivery already runs alone.
+        let fewest = if rig.site.mq.starts_with("amqp") {
+            4
+        } else {
+            5
+        };
+        assert!(deaths >= fewest, "{deaths} on {}", rig.site.name);
         assert_eq!(rig.dead().await, ["3 Crash"]);
         rig.assert_stored([0, 1, 2, 4, 5, 6, 7]).await;
         assert_eq!(rig.count("handfast.lone_runs").await, 0);
@@ -60,7 +66,7 @@ async fn a_message_that_keeps_killing_the_process_is_dead_lettered_and_its_neigh
 
 #[tokio::test]
 async fn a_high_count_earns_a_run_alone_and_no_dead_letter() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..6)).await;
         for _ in 0..6 {
             let (mut consumer, mut held) = (rig.mq.consume(rig.queue("in")).await.unwrap(), vec![]);
@@ -102,7 +108,7 @@ async fn a_serial_trigger_keeps_its_order_when_a_replica_dies_with_a_message_in_
         rig.drain(rig.trigger(), store).await;
         return;
     }
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..10)).await;
         let test = "a_serial_trigger_keeps_its_order_when_a_replica_dies_with_a_message_in_doubt";
         assert!(child_dies(test, &rig.site).await);

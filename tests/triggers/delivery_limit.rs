@@ -4,7 +4,7 @@ use handfast::{Message, Received, Transaction, sqlx};
 use handfast_chaos::servers::ActiveMq;
 
 use crate::rig::{
-    HOUR, MILLISECOND, Rig, Site, await_suspension, number, numbers, on_every_broker, store,
+    HOUR, MILLISECOND, Rig, Site, await_suspension, number, numbers, on_xa_brokers, store,
 };
 
 async fn assert_survived(rig: &Rig) {
@@ -15,7 +15,7 @@ async fn assert_survived(rig: &Rig) {
 
 #[tokio::test]
 async fn a_message_outlasts_any_number_of_consumers_that_were_cut_off() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send([number(1)]).await;
         for round in 0..12 {
             let hang = async move |_: &Transaction, rig: Rig, _: Received| {
@@ -34,7 +34,7 @@ async fn a_message_outlasts_any_number_of_consumers_that_were_cut_off() {
 
 #[tokio::test]
 async fn a_message_outlasts_any_number_of_commits_that_rolled_back() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         let conflict = "create function conflict() returns trigger language plpgsql
                 as 'begin raise serialization_failure; end';
             create constraint trigger late after insert on t deferrable initially deferred

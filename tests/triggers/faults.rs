@@ -12,7 +12,7 @@ use tokio::sync::Barrier;
 
 use crate::rig::{
     HOUR, MILLISECOND, Rig, Site, await_suspension, database, number, numbers, on_every_broker,
-    store,
+    on_xa_brokers, store,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -242,7 +242,7 @@ async fn a_handler_that_hangs_is_cancelled_and_retried() {
 
 #[tokio::test]
 async fn retries_that_run_out_can_suspend_until_the_monitor_says_so() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..3)).await;
         // More rounds than Artemis's default limit on deliveries.
         let handler = async |tx: &Transaction, rig: Rig, n: Received<i32>| {

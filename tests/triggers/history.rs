@@ -24,7 +24,7 @@ async fn a_message_that_was_sent_twice_has_one_effect_within_the_window() {
 
         let running = rig.start(rig.trigger().deduplicate(HOUR), store).await;
         eventually("the expired row to go", async || {
-            rig.count("handfast.history").await == 2
+            rig.count("handfast.history where trigger <> 'mq'").await == 2
         })
         .await;
         running.shutdown(HOUR).await.unwrap();

@@ -7,7 +7,9 @@ use handfast::{
 use handfast_chaos::eventually;
 
 use crate::error_documents::documents;
-use crate::rig::{HOUR, MILLISECOND, Rig, Site, database, number, on_every_broker, sorted, store};
+use crate::rig::{
+    HOUR, MILLISECOND, Rig, Site, database, number, on_every_broker, on_xa_brokers, sorted, store,
+};
 
 fn part(document_type: &str, activation: impl ToString, n: i32) -> Message {
     let message = number(n).with_document_type(document_type);
@@ -124,7 +126,8 @@ async fn an_expired_join_is_dead_lettered_and_does_not_fire_late() {
         );
         assert_eq!(rig.rows().await, [0; 0]);
         assert_eq!(
-            rig.count("handfast.joins").await + rig.count("handfast.history").await,
+            rig.count("handfast.joins").await
+                + rig.count("handfast.history where trigger <> 'mq'").await,
             0
         );
     })
@@ -133,7 +136,7 @@ async fn an_expired_join_is_dead_lettered_and_does_not_fire_late() {
 
 #[tokio::test]
 async fn a_failed_join_dead_letters_every_part_and_reports_the_last() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         let fail = async |_: &Transaction, rig: Rig, joined: Joined| {
             rig.note(format!(
                 "{:?} count {}",

@@ -8,7 +8,9 @@ use handfast::{Acknowledge, Condition, Fault, Joined, Received, Status, Transact
 use handfast_chaos::eventually;
 use tokio::sync::Barrier;
 
-use crate::rig::{HOUR, Rig, Site, database, number, numbers, on_every_broker, store};
+use crate::rig::{
+    HOUR, Rig, Site, database, number, numbers, on_every_broker, on_xa_brokers, store,
+};
 
 /// Fails every fifth message once.
 async fn stumble(tx: &Transaction, rig: Rig, n: Received<i32>) -> Result<(), Fault> {
@@ -60,7 +62,7 @@ async fn concurrent_workers_run_at_once() {
 
 #[tokio::test]
 async fn concurrent_keeps_the_order_within_a_group() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         let running = rig
             .start(rig.trigger().concurrency(4).batch(3), stumble)
             .await;
@@ -88,7 +90,7 @@ async fn wait_in_the_first(tx: &Transaction, rig: Rig, n: Received<i32>) -> Resu
 
 #[tokio::test]
 async fn suspend_finishes_what_is_in_flight_and_resume_goes_on() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..3)).await;
         let running = rig
             .start(rig.trigger().until_empty(), wait_in_the_first)
@@ -110,7 +112,7 @@ async fn suspend_finishes_what_is_in_flight_and_resume_goes_on() {
 
 #[tokio::test]
 async fn shutdown_finishes_what_is_in_flight_and_gives_the_rest_back_uncounted() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..3)).await;
         let running = rig.start(rig.trigger(), wait_in_the_first).await;
         rig.await_note("0 false").await;

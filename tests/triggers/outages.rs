@@ -5,7 +5,8 @@ use handfast_chaos::servers::{ActiveMq, Product};
 use handfast_chaos::{Proxy, eventually};
 
 use crate::rig::{
-    HOUR, Rig, Site, await_suspension, database, number, numbers, on_every_broker, store,
+    HOUR, Rig, Site, await_suspension, database, number, numbers, on_every_broker, on_xa_brokers,
+    store,
 };
 
 #[tokio::test]
@@ -126,7 +127,7 @@ async fn a_database_that_turns_read_only_is_an_outage() {
 
 #[tokio::test]
 async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_was() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         rig.send(numbers(0..3)).await;
         let handler = async |tx: &Transaction, rig: Rig, _: Received| {
             tx.enlist(&Postgres::open("stranger", &rig.site.db)?)
@@ -161,7 +162,7 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
 
 #[tokio::test]
 async fn a_commit_whose_reply_is_lost_is_not_run_again() {
-    on_every_broker(async |rig| {
+    on_xa_brokers(async |rig| {
         let proxy = Proxy::to(&rig.site.db).await.unwrap();
         let db = proxy.url_for(&rig.site.db);
         let service = Site {

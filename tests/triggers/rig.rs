@@ -9,7 +9,7 @@ use handfast::{
     Broker, Builder, Coordinator, Counts, DeadLetter, Fault, Handler, Input, Message, Postgres,
     Received, RunningTrigger, Status, Transaction, Trigger,
 };
-use handfast_chaos::servers::{ActiveMq, Postgres as Server};
+use handfast_chaos::servers::{ActiveMq, Nats, Postgres as Server, RabbitMq};
 use handfast_chaos::{PATIENCE, eventually};
 use serde::{Deserialize, Serialize};
 
@@ -41,8 +41,18 @@ pub async fn database() -> String {
 
 /// Runs `test` on all the brokers at once. The table is in the log's database.
 pub async fn on_every_broker(test: impl AsyncFn(Rig)) {
+    let (rabbitmq, nats) = tokio::try_join!(RabbitMq::shared(), Nats::shared()).unwrap();
+    on_xa_brokers_and(vec![rabbitmq.url(), nats.url()], test).await;
+}
+
+/// For what rests on a broker's branch, its groups, or a count that it keeps exactly.
+pub async fn on_xa_brokers(test: impl AsyncFn(Rig)) {
+    on_xa_brokers_and(Vec::new(), test).await;
+}
+
+async fn on_xa_brokers_and(mut brokers: Vec<String>, test: impl AsyncFn(Rig)) {
     LazyLock::force(&LOG);
-    let mut brokers = ActiveMq::shared_urls().await.unwrap();
+    brokers.extend(ActiveMq::shared_urls().await.unwrap());
     brokers.push(database().await);
     let run = async |mq: String| {
         let rig = Site::new(mq).await.start().await;
@@ -153,6 +163,7 @@ impl Rig {
             session.send(queue, message).await.unwrap();
         }
         tx.commit().await.unwrap();
+        self.await_outbox().await;
     }
 
     /// Writes a row, and sends a message to the queue `out`.
@@ -186,8 +197,13 @@ impl Rig {
         count.fetch_one(self.db.pool()).await.unwrap()
     }
 
+    async fn await_outbox(&self) {
+        eventually("the outbox", async || self.mq.flush().await.is_ok()).await;
+    }
+
     /// The numbers that wait in a queue.
     pub async fn waiting(&self, queue: &str) -> Vec<i32> {
+        self.await_outbox().await;
         let messages = self.mq.browse(&self.queue(queue), 10_000).await.unwrap();
         messages.iter().map(|it| it.parse_json().unwrap()).collect()
     }
@@ -206,6 +222,7 @@ impl Rig {
     }
 
     pub async fn dead_letters(&self) -> Vec<DeadLetter> {
+        self.await_outbox().await;
         let messages = self
             .mq
             .browse(&self.queue("in.dead"), 10_000)

@@ -30,6 +30,11 @@ impl Fault {
     pub const UNREADABLE: &'static str = "Unreadable";
     /// The type for a message whose handler kept killing the process.
     pub const CRASH: &'static str = "Crash";
+    /// The type for a redelivered message that has no id, from a broker that cannot prepare. It
+    /// may have taken effect already.
+    pub const IN_DOUBT: &'static str = "InDoubt";
+    /// The type for a message that RabbitMQ or NATS would not take, or had nowhere to put.
+    pub const UNROUTABLE: &'static str = "Unroutable";
     /// The type for a message that meets no condition.
     pub const UNMATCHED: &'static str = "Unmatched";
     /// The type for a message that needs an activation id and has none.

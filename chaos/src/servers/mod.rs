@@ -5,11 +5,15 @@
 
 mod activemq;
 mod mysql;
+mod nats;
 mod pgbouncer;
 mod postgres;
 pub mod process;
+mod rabbitmq;
 
 pub use activemq::{ActiveMq, ActiveMqBuilder, Product};
 pub use mysql::{Flavor, MySql};
+pub use nats::Nats;
 pub use pgbouncer::PgBouncer;
 pub use postgres::{Postgres, PostgresBuilder, Replication, Snapshot};
+pub use rabbitmq::RabbitMq;

@@ -3,8 +3,9 @@
 use std::time::UNIX_EPOCH;
 
 use clap::Subcommand;
+use handfast_coordinator::Error;
 use handfast_participants::{Destination, Source};
-use handfast_triggers::{DeadLetter, DeadQueue, Disposal, Selection};
+use handfast_triggers::{DeadLetter, DeadQueue, Disposal, Outbox, Selection};
 use serde_json::{Value, json};
 
 use super::change::confirm;
@@ -77,13 +78,26 @@ impl Queue {
             &self.from.place,
         ))
     }
+
+    /// An outbox's letters are beside the log, where only a coordinator reaches them.
+    async fn read(
+        &self,
+        resources: &Resources,
+        reading: impl Future<Output = Result<Vec<DeadLetter>, Error>>,
+    ) -> Result<Vec<DeadLetter>, Failure> {
+        let outbox = Outbox::queue_for(&self.from.resource);
+        if self.from.place.to_string().starts_with(&outbox) {
+            return resources.coordinate(async |_| Ok(reading.await?)).await;
+        }
+        Ok(reading.await?)
+    }
 }
 
 pub async fn run(command: Command, resources: &Resources) -> Result<(), Failure> {
     match command {
         Command::List { queue, limit } => {
             let (dead, limit) = (queue.open(resources)?, limit as usize);
-            let letters = dead.list(limit).await?;
+            let letters = queue.read(resources, dead.list(limit)).await?;
             let summaries: Vec<_> = letters.iter().map(summary).collect();
             queue.format.print(&summaries, || {
                 let more = if letters.len() == limit {
@@ -100,7 +114,8 @@ pub async fn run(command: Command, resources: &Resources) -> Result<(), Failure>
             })
         }
         Command::Show { queue, id } => {
-            let letters = queue.open(resources)?.find(&[id]).await?;
+            let dead = queue.open(resources)?;
+            let letters = queue.read(resources, dead.find(&[id])).await?;
             letters
                 .iter()
                 .try_for_each(|letter| show(letter, queue.format))
@@ -127,7 +142,10 @@ async fn dispose(
             vec![format!("every letter in {}", dead.name())],
         )
     } else {
-        let found = dead.find(&letters.ids).await?;
+        let found = letters
+            .queue
+            .read(resources, dead.find(&letters.ids))
+            .await?;
         let ids = found.iter().filter_map(|letter| letter.message.id.clone());
         (
             Selection::Ids(ids.collect()),

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use handfast_coordinator::admin::{Admin, Overview, ResourceState, State, Status};
-use handfast_triggers::{STATE_RESOURCE, Suspension};
+use handfast_triggers::{Outbox, STATE_RESOURCE, Suspension};
 use serde::Serialize;
 
 use super::check_answered;
@@ -32,6 +32,7 @@ struct Report {
     #[serde(flatten)]
     status: Status,
     suspended_triggers: Vec<Suspended>,
+    outboxes: Vec<Outbox>,
     next: Option<String>,
 }
 
@@ -71,10 +72,10 @@ pub async fn run(args: Args, resources: &Resources, advisor: &Advisor) -> Result
 
 async fn look(admin: &Admin, advisor: &Advisor) -> (Report, Result<(), Failure>) {
     let mut overview = admin.overview().await;
-    let mut suspensions = Vec::new();
+    let (mut suspensions, mut outboxes) = Default::default();
     if overview.log.error.is_none() {
-        match Suspension::list(admin).await {
-            Ok(found) => suspensions = found,
+        match tokio::try_join!(Suspension::list(admin), Outbox::list(admin)) {
+            Ok(found) => (suspensions, outboxes) = found,
             Err(error) => overview.log.error = error.find().cloned(),
         }
     }
@@ -93,10 +94,12 @@ async fn look(admin: &Admin, advisor: &Advisor) -> (Report, Result<(), Failure>)
         reason: suspension.reason,
         age_seconds: suspension.duration.as_secs_f64(),
     });
+    let next = next_command(&overview).or_else(|| next_for_outboxes(&outboxes, &status));
     let report = Report {
         status,
         suspended_triggers: suspended.collect(),
-        next: next_command(&overview).map(|arguments| advisor.command(arguments)),
+        outboxes,
+        next: next.map(|arguments| advisor.command(arguments)),
     };
     (report, verdict)
 }
@@ -114,6 +117,17 @@ fn next_command(overview: &Overview) -> Option<String> {
         [case] => format!("show {}", case.id),
         _ => "list".into(),
     })
+}
+
+fn next_for_outboxes(outboxes: &[Outbox], status: &Status) -> Option<String> {
+    if status.coordinators.is_empty() && outboxes.iter().any(|outbox| outbox.waiting > 0) {
+        return Some("recover".into());
+    }
+    let Outbox { resource, .. } = outboxes.iter().find(|outbox| outbox.unroutable > 0)?;
+    Some(format!(
+        "dead list {resource}/{}",
+        Outbox::queue_for(resource)
+    ))
 }
 
 fn describe(report: &Report) -> Vec<String> {
@@ -170,6 +184,16 @@ fn describe(report: &Report) -> Vec<String> {
     lines.push(field("in doubt", in_doubt));
     lines.push(field("heuristic", or_unknown(status.heuristic.to_string())));
     lines.push(field("foreign", status.foreign));
+    for Outbox {
+        resource,
+        waiting,
+        unroutable,
+        ..
+    } in &report.outboxes
+    {
+        let text = format!("{resource}: {waiting} waiting, {unroutable} unroutable");
+        lines.push(field("outbox", text));
+    }
     for suspended in &report.suspended_triggers {
         let Suspended {
             service,

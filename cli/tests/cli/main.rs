@@ -3,6 +3,7 @@
 
 mod config;
 mod demo;
+mod plain;
 mod project;
 mod receive;
 mod recover;

@@ -150,13 +150,16 @@ impl Admin {
         let lease = Lease::new(log.clone(), "doctor".into(), PROBE_LEASE, Duration::ZERO);
         let coordinator = Coordinator::new(log, lease, PROBE_TIMEOUT);
         for probe in probes {
-            coordinator.register_participant(probe.participant())?;
+            coordinator.add(probe.participant())?;
         }
         coordinator.start_services().await?;
         let result = async {
             let transaction = coordinator.begin_with(&Options::default())?;
             for probe in probes {
-                transaction.enlist(probe).await?;
+                match probe.participant().companion() {
+                    Some(companion) => companion.rehearse(&transaction).await?,
+                    None => transaction.enlist(probe).await?,
+                }
             }
             transaction.commit().await
         };

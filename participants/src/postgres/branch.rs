@@ -3,6 +3,7 @@
 //! A connection is taken from the pool only for users' SQL, or for more messages than are worth
 //! buffering. Otherwise the whole branch is written at once when it commits or prepares.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -71,6 +72,12 @@ impl PgBranch {
         }
     }
 
+    pub(super) fn of(work: &(dyn Any + Send + Sync)) -> Result<&Self, ResourceError> {
+        work.downcast_ref().ok_or_else(|| {
+            ResourceError::setup("another kind of resource is registered under this name")
+        })
+    }
+
     pub(super) fn check_usable(&self) -> Result<(), ResourceError> {
         self.state.lock().failure.clone().map_or(Ok(()), Err)
     }
@@ -88,7 +95,7 @@ impl PgBranch {
     }
 
     /// Writes the buffered sends, unless user code has the connection.
-    async fn flush(&self) -> Result<(), ResourceError> {
+    pub(super) async fn flush(&self) -> Result<(), ResourceError> {
         if self.guarded.try_lock().is_err() {
             return Ok(());
         }

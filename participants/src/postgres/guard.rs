@@ -25,9 +25,7 @@ pub struct PgGuard<'t> {
 
 impl<'t> PgGuard<'t> {
     pub(super) async fn open(work: &'t (dyn Any + Send + Sync)) -> Result<Self, ResourceError> {
-        let branch: &PgBranch = work.downcast_ref().ok_or_else(|| {
-            ResourceError::setup("another kind of resource is registered under this name")
-        })?;
+        let branch = PgBranch::of(work)?;
         let exclusive = branch.guarded.try_lock().map_err(|_| {
             ResourceError::permanent(
                 "its connection is in use: drop the first guard before enlisting it again",

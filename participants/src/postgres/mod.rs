@@ -7,6 +7,7 @@ mod gid;
 mod guard;
 mod link;
 mod locks;
+mod lodger;
 mod participant;
 mod queue;
 mod script;
@@ -25,6 +26,7 @@ use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
 
 pub use guard::PgGuard;
+pub use lodger::Lodger;
 pub use queue::stored;
 
 use self::participant::PgParticipant;
@@ -76,10 +78,11 @@ impl Postgres {
     /// Runs branches on the application's own pool. Handfast opens a few more connections with
     /// the pool's options, for recovery and for queues.
     pub fn from_pool(name: &str, pool: PgPool) -> Self {
-        Self::new(name, pool, Schema::default())
+        Self::in_schema(name, pool, Schema::default())
     }
 
-    fn new(name: &str, pool: PgPool, schema: Schema) -> Self {
+    #[doc(hidden)]
+    pub fn in_schema(name: &str, pool: PgPool, schema: Schema) -> Self {
         Self(Arc::new(PgParticipant::new(
             Server::new(name, pool),
             schema,
@@ -89,7 +92,7 @@ impl Postgres {
     /// Keeps the queues in this schema instead of `handfast`. Call it before the handle is
     /// registered or cloned.
     pub fn with_schema(self, schema: &str) -> Result<Self, Error> {
-        Ok(Self::new(
+        Ok(Self::in_schema(
             self.name(),
             self.pool().clone(),
             Schema::new(schema)?,

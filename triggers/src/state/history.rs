@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use handfast_coordinator::postgres::{interval, literal};
+use handfast_coordinator::postgres::{Schema, interval, literal};
 use handfast_coordinator::{Error, Transaction};
 use sqlx::Row;
 
@@ -32,19 +32,7 @@ impl State {
         if keys.is_empty() {
             return Ok(HashSet::new());
         }
-        let (schema, scope, window) = (&self.schema, self.scope(join), interval(window));
-        // In order, so that batches which share keys do not deadlock.
-        let sql = format!(
-            "with given as (select distinct key, sha256(key) as hash from unnest({}) key),
-             entered as (
-                 insert into {schema}.history as h
-                 select {scope}, hash, clock_timestamp() + {window} from given order by hash
-                 on conflict (trigger, key) do update set expires_at = excluded.expires_at
-                     where h.expires_at <= clock_timestamp()
-                 returning key as hash)
-             select key from given join entered using (hash)",
-            bytea_array(keys)
-        );
+        let sql = entering(&self.schema, &self.scope(join), keys, window);
         let rows = self.inside(tx, sql).await?;
         let keys = rows.iter().map(|row| row.try_get(0).map_err(malformed));
         keys.collect()
@@ -113,6 +101,32 @@ impl State {
         ));
         Ok(rows.await?.len() == TIDY_BATCH)
     }
+}
+
+/// The statement behind [`State::remember`]. `scope` is a SQL literal.
+pub(crate) fn entering(schema: &Schema, scope: &str, keys: &[&[u8]], window: Duration) -> String {
+    let window = interval(window);
+    // In order, so that batches which share keys do not deadlock.
+    format!(
+        "with given as (select distinct key, sha256(key) as hash from unnest({}) key),
+         entered as (
+             insert into {schema}.history as h
+             select {scope}, hash, clock_timestamp() + {window} from given order by hash
+             on conflict (trigger, key) do update set expires_at = excluded.expires_at
+                 where h.expires_at <= clock_timestamp()
+             returning key as hash)
+         select key from given join entered using (hash)",
+        bytea_array(keys)
+    )
+}
+
+/// A query for those of the keys that a committed transaction has entered.
+pub(crate) fn looking_up(schema: &Schema, scope: &str, keys: &[&[u8]]) -> String {
+    format!(
+        "select given from unnest({}) given, lateral (select from {schema}.history
+             where trigger = {scope} and key = sha256(given) and expires_at > now() limit 1) found",
+        bytea_array(keys)
+    )
 }
 
 fn bytea_array(keys: &[&[u8]]) -> String {

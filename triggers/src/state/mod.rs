@@ -3,7 +3,7 @@
 //! History and joins are written inside the global transaction. The rest goes through connections
 //! of its own. Everything uses the simple query protocol, like the log.
 
-mod history;
+pub(crate) mod history;
 mod joins;
 mod presence;
 
@@ -97,7 +97,7 @@ impl State {
 }
 
 /// A missing table or grant of Handfast's own is no message's fault.
-fn as_setup(error: ResourceError) -> ResourceError {
+pub(crate) fn as_setup(error: ResourceError) -> ResourceError {
     match error.sql_state() {
         Some(state) if state.starts_with("42") || state.starts_with("3F") => {
             ResourceError::new(ErrorKind::Setup, error)

@@ -9,7 +9,7 @@ use handfast_participants::{Delivery, Message, Redeliveries};
 use crate::burial::Detail;
 use crate::received::Part;
 use crate::settings::Settings;
-use crate::{Fault, Received};
+use crate::{Acknowledge, Fault, Received, plain};
 
 /// From this many redeliveries on, a message may be what killed its earlier consumers.
 const SUSPECT_FROM: u32 = 2;
@@ -94,6 +94,10 @@ impl Item {
                 None => (message.id.as_ref().filter(|id| !id.is_empty()))
                     .map(|id| format!("{}/{source} {id}", self.part.resource)),
             });
+        if key.is_none() && settings.acknowledge == Acknowledge::Xa {
+            plain::check_certain(&self.delivery)
+                .map_err(|cause| Fault::of_runtime(Fault::IN_DOUBT, cause))?;
+        }
         self.part.history_key = key.map(String::into_bytes);
         self.part.document_type = its_type;
         self.route = Some(index);

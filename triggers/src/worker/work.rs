@@ -1,6 +1,6 @@
 //! What happens inside a trigger's transaction: the history, the joins, and then user code.
 
-use handfast_coordinator::Transaction;
+use handfast_coordinator::{Error, Transaction};
 
 use super::item::{Item, Job};
 use crate::burial::{Burial, Detail};
@@ -8,7 +8,7 @@ use crate::condition::Join;
 use crate::received::sealed::Blamed;
 use crate::runtime::Runtime;
 use crate::state::Arrival;
-use crate::{Counts, Failure, Fault, Joined, Resolution};
+use crate::{Acknowledge, Counts, Failure, Fault, Joined, Resolution, plain};
 
 pub(super) enum Outcome {
     /// The transaction should commit, and then this has been done.
@@ -35,9 +35,11 @@ pub(super) struct Work<'a> {
 
 impl Work<'_> {
     pub(super) async fn perform(&self) -> Result<Outcome, Blamed> {
+        let repeats = self.find_repeats().await?;
         match self.items {
+            [_] if repeats[0] => Ok(Outcome::Done(Admission::Duplicate.counts())),
             [item] => match &item.job {
-                Job::Handle => self.handle().await,
+                Job::Handle => self.handle(&repeats).await,
                 Job::Catch(fault) | Job::Bury(fault) => {
                     crate::telemetry::traced(
                         self.tx,
@@ -47,13 +49,23 @@ impl Work<'_> {
                     .await
                 }
             },
-            _ => self.handle().await,
+            _ => self.handle(&repeats).await,
         }
     }
 
-    async fn handle(&self) -> Result<Outcome, Blamed> {
+    /// For each item, whether a broker that cannot prepare has delivered it after it took effect.
+    async fn find_repeats(&self) -> Result<Vec<bool>, Error> {
+        let is_auto = self.runtime.settings.acknowledge == Acknowledge::Auto;
+        if is_auto && matches!(self.items[0].job, Job::Handle) {
+            return Ok(vec![false; self.items.len()]);
+        }
+        let deliveries: Vec<_> = self.items.iter().map(|item| &item.delivery).collect();
+        plain::enter(self.tx, &deliveries).await
+    }
+
+    async fn handle(&self, repeats: &[bool]) -> Result<Outcome, Blamed> {
         let (mut counts, mut due) = (Counts::default(), Vec::new());
-        for (at, admission) in self.admit().await?.into_iter().enumerate() {
+        for (at, admission) in self.admit(repeats).await?.into_iter().enumerate() {
             counts += admission.counts();
             match admission {
                 Admission::Run(joined) => due.push((at, joined)),
@@ -79,7 +91,7 @@ impl Work<'_> {
         let (settings, state) = (&self.runtime.settings, &self.runtime.state);
         let is_admitted = item.route.is_some() && item.detail != Detail::MessageOnly;
         let admission = if is_admitted {
-            self.admit().await?.pop()
+            self.admit(&[false]).await?.pop()
         } else {
             None
         };
@@ -131,12 +143,16 @@ impl Work<'_> {
     }
 
     /// Answers for each item in turn.
-    async fn admit(&self) -> Result<Vec<Admission>, Blamed> {
+    async fn admit(&self, repeats: &[bool]) -> Result<Vec<Admission>, Blamed> {
         let mut new_keys = Default::default();
         if let Some(history) = &self.runtime.settings.history {
-            let keys = self.items.iter();
-            let keys: Vec<_> = keys
-                .flat_map(|item| item.part.history_key.as_deref())
+            let fresh = self
+                .items
+                .iter()
+                .zip(repeats)
+                .filter(|(_, is_repeat)| !**is_repeat);
+            let keys: Vec<_> = fresh
+                .flat_map(|(item, _)| item.part.history_key.as_deref())
                 .collect();
             let remembered = (self.runtime.state).remember(self.tx, None, &keys, history.window);
             new_keys = remembered.await?;
@@ -145,7 +161,7 @@ impl Work<'_> {
         for (at, item) in self.items.iter().enumerate() {
             let key = item.part.history_key.as_ref();
             admissions.push(Admission::Duplicate);
-            if key.is_none_or(|key| new_keys.remove(key)) {
+            if !repeats[at] && key.is_none_or(|key| new_keys.remove(key)) {
                 joining.push((at, item));
             }
         }

@@ -25,11 +25,27 @@ pub(in crate::postgres) struct Mail {
     acknowledged: BTreeMap<(i64, i64), Delivery>,
     /// The queues and topics whose consumers have more to do after the commit.
     to_wake: BTreeSet<String>,
+    /// Statements that stand for acknowledgements on another broker.
+    pub(in crate::postgres) statements: Vec<String>,
+    /// The mail of each [`Lodger`](crate::Lodger), whose queues may be in another schema.
+    lodgers: Vec<(Arc<Queues>, Mail)>,
 }
 
 impl Mail {
     pub(in crate::postgres) fn is_used(&self) -> bool {
-        !self.acknowledged.is_empty() || !self.to_wake.is_empty()
+        !self.acknowledged.is_empty()
+            || !self.to_wake.is_empty()
+            || !self.statements.is_empty()
+            || !self.lodgers.is_empty()
+    }
+
+    pub(in crate::postgres) fn of_lodger(&mut self, queues: &Arc<Queues>) -> &mut Self {
+        let known = (self.lodgers.iter()).position(|(theirs, _)| Arc::ptr_eq(theirs, queues));
+        let at = known.unwrap_or_else(|| {
+            self.lodgers.push((queues.clone(), Self::default()));
+            self.lodgers.len() - 1
+        });
+        &mut self.lodgers[at].1
     }
 
     /// Returns whether the buffer is full.
@@ -99,6 +115,9 @@ impl Mail {
     }
 
     pub(in crate::postgres) fn write_sends(&mut self, schema: &Schema, script: &mut Script) {
+        for (queues, mail) in &mut self.lodgers {
+            mail.write_sends(&queues.schema, script);
+        }
         if !self.columns[0].0.is_empty() {
             let arguments = std::mem::take(&mut self.columns)
                 .map(ArrayLiteral::finish)
@@ -108,6 +127,15 @@ impl Mail {
     }
 
     pub(in crate::postgres) fn write_acknowledgements(&self, schema: &Schema, script: &mut Script) {
+        for (queues, mail) in &self.lodgers {
+            mail.write_acknowledgements(&queues.schema, script);
+        }
+        for statement in &self.statements {
+            script.push(statement);
+        }
+        if !self.statements.is_empty() {
+            script.push(&format!("select pg_current_xact_id()::text as {XID}"));
+        }
         if !self.acknowledged.is_empty() {
             let mut positions = ArrayLiteral::default();
             self.claims().for_each(|claim| {
@@ -127,11 +155,15 @@ impl Mail {
     /// The server does not say which claim was lost, so all are given up.
     pub(in crate::postgres) fn note_lost(&self) {
         self.claims().for_each(Claim::give_back);
+        self.lodgers.iter().for_each(|(_, mail)| mail.note_lost());
     }
 
     pub(in crate::postgres) fn note_committed(self, queues: &Arc<Queues>) {
         self.claims().for_each(Claim::note_consumed);
         queues.wake(self.to_wake);
+        for (queues, mail) in self.lodgers {
+            mail.note_committed(&queues);
+        }
     }
 
     fn claims(&self) -> impl Iterator<Item = &Claim> {
