@@ -168,19 +168,20 @@ impl Orders {
         Ok(xids)
     }
 
+    /// The bodies in the table, if there is one.
+    pub async fn stored(&self) -> Result<Option<Vec<String>>> {
+        let Some(table) = &self.table else {
+            return Ok(None);
+        };
+        let sql = format!("select body from {}", self.name);
+        table.database.query(sql).await.map(Some)
+    }
+
     /// Reads the table, and empties the second queue.
     pub async fn tally(&self) -> Result<Tally> {
         let mut receive = self.run(["receive", &self.queue("out"), "--until-empty"])?;
         receive.succeeds().await?;
-        let rows = match &self.table {
-            Some(table) => Some(
-                table
-                    .database
-                    .query(format!("select body from {}", self.name))
-                    .await?,
-            ),
-            None => None,
-        };
+        let rows = self.stored().await?;
         Ok(Tally::of(self.sent, rows.as_deref(), &receive.lines("")))
     }
 

@@ -82,3 +82,42 @@ async fn a_queue_is_not_drained_while_a_dead_workers_branch_hides_its_last_messa
         assert_eq!(orders.tally().await.unwrap().forwarded, 1);
     }
 }
+
+/// The campaign found this with `--broker activemq --db mysql --seed 108`. The second round shows
+/// the broker's fault, so that the manual's remedy can go once Classic no longer needs it.
+#[tokio::test]
+async fn classic_delivers_everything_after_two_restarts_only_if_it_rebuilds_its_index() {
+    let (mq, postgres) = tokio::join!(ActiveMq::start(Product::Classic), Postgres::shared());
+    let (mq, log) = (
+        mq.unwrap(),
+        postgres.unwrap().fresh_database().await.unwrap(),
+    );
+    let layout = Layout {
+        database: Some(log.clone()),
+        log,
+        broker: mq.url(),
+    };
+    for keeps_index in [false, true] {
+        let restart = async || match keeps_index {
+            true => mq.restart_on_old_index().await.unwrap(),
+            false => mq.restart().await.unwrap(),
+        };
+        let program = env!("CARGO_BIN_EXE_handfast").as_ref();
+        let orders = Orders::place(program, &layout, 5).await.unwrap();
+        let mut victim = orders.relay(&["--pause-at", "before-commit:mq"]).unwrap();
+        victim.says("paused").await.unwrap();
+        victim.kill().await.unwrap();
+        restart().await;
+        orders.run(["recover"]).unwrap().succeeds().await.unwrap();
+        mq.stop().await.unwrap();
+        restart().await;
+        orders.relay(&[]).unwrap().succeeds().await.unwrap();
+        if keeps_index {
+            assert_eq!(orders.stored().await.unwrap().unwrap().len(), 4);
+            mq.restart().await.unwrap();
+            orders.relay(&[]).unwrap().succeeds().await.unwrap();
+        }
+        let tally = orders.tally().await.unwrap();
+        assert_eq!((tally.stored, tally.lost, tally.duplicated), (5, 0, 0));
+    }
+}

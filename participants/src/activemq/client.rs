@@ -12,11 +12,11 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::Connection;
 use super::failure::Failure;
-use super::handshake;
 use super::openwire::{TxId, Verb};
 use super::recovery::Doubt;
 use super::settings::{Host, Kind, Settings};
 use super::socket::GOODBYE_TIMEOUT;
+use super::{doctor, handshake};
 
 /// How long one host has to let us in.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,6 +56,8 @@ pub(super) struct Client {
     /// Whether Artemis has ever failed one of our branches because of its work.
     pub has_been_refused: AtomicBool,
     is_version_checked: AtomicBool,
+    /// The latest connection's [`Connection::run`].
+    run: Mutex<Option<String>>,
     /// The host to try first.
     preferred: AtomicUsize,
     failures: AtomicU32,
@@ -77,6 +79,7 @@ impl Client {
             doubt: Doubt::default(),
             has_been_refused: AtomicBool::new(false),
             is_version_checked: AtomicBool::new(settings.kind == Kind::Classic),
+            run: Mutex::new(None),
             preferred: AtomicUsize::new(0),
             failures: AtomicU32::new(0),
             next_attempt: Mutex::new(None),
@@ -130,6 +133,10 @@ impl Client {
             if !self.is_version_checked.load(Relaxed) {
                 handshake::check_artemis_version(&connection).await?;
                 self.is_version_checked.store(true, Relaxed);
+            }
+            let earlier_run = std::mem::replace(&mut *self.run.lock(), connection.run.clone());
+            if earlier_run.is_some() && earlier_run != connection.run {
+                doctor::warn_of_restart(&connection.server);
             }
             self.roll_back_leftovers(&connection).await?;
             Ok(connection)

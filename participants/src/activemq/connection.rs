@@ -49,6 +49,8 @@ pub(super) struct Connection {
     pub client_id: String,
     /// Tells this broker's data from another's.
     pub server: String,
+    /// Tells one start of Classic from the next.
+    pub run: Option<String>,
     /// The largest frame that both ends take.
     pub max_frame: usize,
     pub timeout: Duration,

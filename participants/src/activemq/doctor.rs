@@ -13,11 +13,29 @@ use crate::{Destination, Message};
 /// Nobody subscribes to it, so what is sent there is dropped.
 const PROBE_TOPIC: &str = "handfast.doctor";
 
+const MISCOUNT: &str = "KahaDB miscounts a queue that has a prepared branch when it starts, and \
+    from its next start on holds that queue's last messages back";
+const REBUILD_INDEX: &str = "give <kahaDB> an indexDirectory of this broker's own, and empty it \
+    before every start";
+
+/// Reaches those who have never run the doctor, while the harm is still to come.
+pub(super) fn warn_of_restart(server: &str) {
+    tracing::warn!(
+        server,
+        remedy = REBUILD_INDEX,
+        "the broker has restarted; {MISCOUNT}"
+    );
+}
+
 pub(super) fn findings(kind: Kind) -> Vec<Finding> {
     match kind {
         Kind::Classic => vec![
             Finding::ok("ActiveMQ Classic, which lists its prepared branches"),
             Finding::ok("it sets no delivery limit of its own"),
+            Finding::warning(
+                format!("its start-up cannot be seen from here; {MISCOUNT}"),
+                REBUILD_INDEX,
+            ),
         ],
         Kind::Artemis => vec![
             Finding::ok("ActiveMQ Artemis, which lists its prepared branches"),

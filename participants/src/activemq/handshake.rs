@@ -108,10 +108,12 @@ async fn greet(
     };
     // What the broker delivers is a little larger than what it was sent.
     reader.max_frame = settings.max_frame + MAX_GREETING;
-    let server = loop {
+    let (server, run) = loop {
         match (reader.next(|| ()).await?, settings.kind) {
-            (Incoming::Broker { name, .. }, Kind::Classic) => break format!("activemq:{name}"),
-            (Incoming::Broker { id, .. }, Kind::Artemis) => break format!("artemis:{id}"),
+            (Incoming::Broker { name, id }, Kind::Classic) => {
+                break (format!("activemq:{name}"), Some(id));
+            }
+            (Incoming::Broker { id, .. }, Kind::Artemis) => break (format!("artemis:{id}"), None),
             _ => {}
         }
     };
@@ -131,6 +133,7 @@ async fn greet(
         shared,
         client_id: client_id.map_or(id, str::to_owned),
         server,
+        run,
         max_frame: settings.max_frame.min(max_frame.unwrap_or(usize::MAX)),
         timeout: settings.timeout,
         closing: closing.clone(),

@@ -1,3 +1,4 @@
+import java.io.File;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.concurrent.atomic.AtomicInteger;
@@ -8,6 +9,7 @@ import org.apache.activemq.broker.BrokerService;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ConsumerBrokerExchange;
 import org.apache.activemq.broker.ProducerBrokerExchange;
+import org.apache.activemq.broker.TransactionBroker;
 import org.apache.activemq.broker.region.Subscription;
 import org.apache.activemq.broker.region.policy.PolicyEntry;
 import org.apache.activemq.broker.region.policy.PolicyMap;
@@ -16,6 +18,8 @@ import org.apache.activemq.command.ConnectionInfo;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
+import org.apache.activemq.store.kahadb.KahaDBPersistenceAdapter;
+import org.apache.activemq.transaction.Synchronization;
 
 /** ActiveMQ Classic on KahaDB. The Rust module beside this file describes its special queues. */
 public final class Classic {
@@ -26,6 +30,7 @@ public final class Classic {
         BrokerService broker = new BrokerService();
         broker.setBrokerName(System.getenv("BROKER_NAME"));
         broker.setDataDirectory("data");
+        ((KahaDBPersistenceAdapter) broker.getPersistenceAdapter()).setIndexDirectory(new File("index"));
         broker.setUseJmx(false);
         broker.getSystemUsage().getMemoryUsage().setPercentOfJvmHeap(70);
         broker.getSystemUsage().getStoreUsage().setLimit(4L << 30);
@@ -86,6 +91,17 @@ public final class Classic {
                 throw new SecurityException("this acknowledgement is refused");
             }
             super.acknowledge(exchange, ack);
+            if (ack.getDestination().getPhysicalName().startsWith("sluggish.") && ack.isInTransaction()) {
+                // After a rollback these run last first, so this comes before the message's return.
+                TransactionBroker branches = (TransactionBroker) getAdaptor(TransactionBroker.class);
+                var branch = branches.getTransaction(exchange.getConnectionContext(), ack.getTransactionId(), false);
+                branch.addSynchronization(new Synchronization() {
+                    @Override
+                    public void afterRollback() throws InterruptedException {
+                        Thread.sleep(500);
+                    }
+                });
+            }
         }
 
         @Override

@@ -78,6 +78,7 @@ impl Product {
 /// | `blocking.` | both | Past 100 kB, senders are made to wait. |
 /// | `full.` | Artemis | Past 100 kB, sends are refused. |
 /// | `fickle.` | Classic | Every second acknowledgement is refused. |
+/// | `sluggish.` | Classic | A rollback takes half a second to bring a message back. |
 ///
 /// Classic takes frames of up to 10 MiB, and keeps the user `guest` from its advisory topics.
 pub struct ActiveMq {
@@ -229,7 +230,18 @@ impl ActiveMq {
     }
 
     /// Starts the broker again on the same ports and data, crashing it first if it is running.
+    /// Classic rebuilds its index from its journal, as Handfast's manual requires.
     pub async fn restart(&self) -> Result<()> {
+        self.crash().await?;
+        let index = self.process.folder().join("index");
+        if index.exists() {
+            fs::remove_dir_all(index)?;
+        }
+        self.restart_on_old_index().await
+    }
+
+    /// [`ActiveMq::restart`], but Classic keeps its index, in which it may have miscounted.
+    pub async fn restart_on_old_index(&self) -> Result<()> {
         self.crash().await?;
         let ready = self.process.folder().join("ready");
         if ready.exists() {
