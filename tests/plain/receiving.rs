@@ -294,3 +294,17 @@ async fn a_serial_trigger_starts_with_what_a_dead_process_held() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_backlog_that_is_all_flagged_as_redelivered_still_runs_in_batches() {
+    on(rabbitmq().await, async |service| {
+        service.send_texts(0..300).await;
+        service.mq.flush().await.unwrap();
+        assert_eq!(service.waiting(&service.queue).await.len(), 300);
+        assert_eq!(service.drain().await, texts(0..300));
+        let transactions = sqlx::query_scalar("select count(distinct xmin::text) from t");
+        let transactions: i64 = transactions.fetch_one(service.db.pool()).await.unwrap();
+        assert!((32..150).contains(&transactions), "{transactions}");
+    })
+    .await;
+}

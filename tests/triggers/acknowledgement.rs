@@ -37,7 +37,7 @@ async fn the_receive_the_row_and_the_send_commit_together_or_not_at_all() {
 
 #[tokio::test]
 async fn what_is_unacknowledged_at_a_close_comes_back_flagged_and_counted() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send([number(7)]).await;
         for (round, mode) in [Acknowledge::Xa, Acknowledge::Auto].into_iter().enumerate() {
             let hang = async |_: &Transaction, rig: Rig, n: Received| {
@@ -45,19 +45,20 @@ async fn what_is_unacknowledged_at_a_close_comes_back_flagged_and_counted() {
                 std::future::pending().await
             };
             let running = rig.start(rig.trigger().acknowledge(mode), hang).await;
-            rig.await_note(&format!("count {round} {}", round > 0))
+            rig.await_note(&format!("count {} {}", rig.shown(round), round > 0))
                 .await;
             running.shutdown(MILLISECOND).await.unwrap();
         }
         rig.drain(rig.trigger(), note_delivery).await;
-        assert_eq!(rig.notes()[2..], ["7 count 2 true attempt 1"]);
+        let last = format!("7 count {} true attempt 1", rig.shown(2));
+        assert_eq!(rig.notes()[2..], [last]);
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_retry_raises_the_attempt_and_not_the_redelivery_count() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send([number(1)]).await;
         let handler = async |tx: &Transaction, rig: Rig, n: Received<i32>| {
             note_delivery(tx, rig, n.clone()).await?;
@@ -69,7 +70,7 @@ async fn a_retry_raises_the_attempt_and_not_the_redelivery_count() {
         rig.drain(rig.trigger(), handler).await;
         assert_eq!(
             rig.notes(),
-            ["1 count 0 false attempt 1", "1 count 0 false attempt 2"]
+            [1, 2].map(|attempt| format!("1 count {} false attempt {attempt}", rig.shown(0)))
         );
     })
     .await;

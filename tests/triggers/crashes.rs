@@ -109,12 +109,16 @@ async fn a_serial_trigger_keeps_its_order_when_a_replica_dies_with_a_message_in_
         return;
     }
     on_xa_brokers(async |rig| {
+        // On Classic, this makes the message return well after its branch has left the list.
+        let name = format!("sluggish.{}", rig.site.name);
+        let rig = Site { name, ..rig.site }.start().await;
         rig.send(numbers(0..10)).await;
         let test = "a_serial_trigger_keeps_its_order_when_a_replica_dies_with_a_message_in_doubt";
         assert!(child_dies(test, &rig.site).await);
         rig.drain(rig.trigger(), store).await;
-        assert_eq!(rig.rows().await, Vec::from_iter(0..10));
+        assert_eq!(rig.rows().await, Vec::from_iter(0..10), "{}", rig.site.name);
         assert_eq!(rig.waiting("out").await, Vec::from_iter(0..10));
+        rig.stop().await;
     })
     .await;
 }

@@ -5,7 +5,7 @@ use handfast::{
 };
 use serde_json::{Value, json};
 
-use crate::rig::{HOUR, Rig, number, on_every_broker, on_xa_brokers};
+use crate::rig::{HOUR, Rig, number, on_every_broker};
 
 #[derive(Debug, thiserror::Error)]
 #[error("no such customer")]
@@ -153,7 +153,7 @@ async fn an_envelope_cannot_address_anything_else() {
 
 #[tokio::test]
 async fn a_disabled_trigger_runs_nothing_and_produces_none_until_it_is_resumed() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send([number(1)]).await;
         let running = rig
             .start(rig.trigger().enabled(false).until_empty(), refuse)

@@ -7,9 +7,7 @@ use handfast::{
 use handfast_chaos::eventually;
 
 use crate::error_documents::documents;
-use crate::rig::{
-    HOUR, MILLISECOND, Rig, Site, database, number, on_every_broker, on_xa_brokers, sorted, store,
-};
+use crate::rig::{HOUR, MILLISECOND, Rig, Site, database, number, on_every_broker, sorted, store};
 
 fn part(document_type: &str, activation: impl ToString, n: i32) -> Message {
     let message = number(n).with_document_type(document_type);
@@ -136,7 +134,7 @@ async fn an_expired_join_is_dead_lettered_and_does_not_fire_late() {
 
 #[tokio::test]
 async fn a_failed_join_dead_letters_every_part_and_reports_the_last() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         let fail = async |_: &Transaction, rig: Rig, joined: Joined| {
             rig.note(format!(
                 "{:?} count {}",
@@ -168,7 +166,8 @@ async fn a_failed_join_dead_letters_every_part_and_reports_the_last() {
         rig.drain_conditions(trigger().when(order_and_payment(), fail))
             .await;
 
-        assert_eq!(rig.notes(), ["Some(\"a\") count 1", "100"]);
+        let seen = format!("Some(\"a\") count {}", rig.shown(1));
+        assert_eq!(rig.notes(), [&seen, "100"]);
         assert_eq!(rig.dead().await, ["100 Mismatch", "1 Mismatch"]);
         let [document] = &documents(&rig, &rig.site.name).await[..] else {
             panic!()

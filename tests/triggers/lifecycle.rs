@@ -83,14 +83,18 @@ async fn concurrent_keeps_the_order_within_a_group() {
 
 async fn wait_in_the_first(tx: &Transaction, rig: Rig, n: Received<i32>) -> Result<(), Fault> {
     rig.store(tx, *n).await?;
-    rig.note(format!("{} {}", *n, n.is_redelivered()));
+    rig.note(format!(
+        "{} {}",
+        *n,
+        n.is_redelivered() && rig.can_prepare()
+    ));
     rig.await_note("go on").await;
     Ok(())
 }
 
 #[tokio::test]
 async fn suspend_finishes_what_is_in_flight_and_resume_goes_on() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send(numbers(0..3)).await;
         let running = rig
             .start(rig.trigger().until_empty(), wait_in_the_first)
@@ -112,7 +116,7 @@ async fn suspend_finishes_what_is_in_flight_and_resume_goes_on() {
 
 #[tokio::test]
 async fn shutdown_finishes_what_is_in_flight_and_gives_the_rest_back_uncounted() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send(numbers(0..3)).await;
         let running = rig.start(rig.trigger(), wait_in_the_first).await;
         rig.await_note("0 false").await;

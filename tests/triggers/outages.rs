@@ -5,8 +5,7 @@ use handfast_chaos::servers::{ActiveMq, Product};
 use handfast_chaos::{Proxy, eventually};
 
 use crate::rig::{
-    HOUR, Rig, Site, await_suspension, database, number, numbers, on_every_broker, on_xa_brokers,
-    store,
+    HOUR, Rig, Site, await_suspension, database, number, numbers, on_every_broker, store,
 };
 
 #[tokio::test]
@@ -127,7 +126,7 @@ async fn a_database_that_turns_read_only_is_an_outage() {
 
 #[tokio::test]
 async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_was() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         rig.send(numbers(0..3)).await;
         let handler = async |tx: &Transaction, rig: Rig, _: Received| {
             tx.enlist(&Postgres::open("stranger", &rig.site.db)?)
@@ -147,7 +146,7 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
         assert!(listed[0].reason.contains("stranger"), "{listed:?}");
 
         let check = async |tx: &Transaction, rig: Rig, n: Received<i32>| -> Result<(), Fault> {
-            assert!(!n.is_redelivered());
+            assert!(!n.is_redelivered() || !rig.can_prepare());
             store(tx, rig, n).await
         };
         rig.drain(rig.trigger(), check).await;
@@ -162,7 +161,7 @@ async fn a_mistake_in_the_set_up_stops_the_trigger_and_leaves_the_queue_as_it_wa
 
 #[tokio::test]
 async fn a_commit_whose_reply_is_lost_is_not_run_again() {
-    on_xa_brokers(async |rig| {
+    on_every_broker(async |rig| {
         let proxy = Proxy::to(&rig.site.db).await.unwrap();
         let db = proxy.url_for(&rig.site.db);
         let service = Site {
@@ -172,7 +171,12 @@ async fn a_commit_whose_reply_is_lost_is_not_run_again() {
         .start()
         .await;
         rig.send(numbers(0..3)).await;
-        let lost = proxy.lose_reply("record_commit(");
+        let commit = if rig.can_prepare() {
+            "record_commit("
+        } else {
+            "commit;begin"
+        };
+        let lost = proxy.lose_reply(commit);
         service.drain(service.trigger(), store).await;
         assert!(lost.has_fired());
         rig.assert_stored(0..3).await;

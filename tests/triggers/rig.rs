@@ -121,6 +121,19 @@ impl Rig {
         format!("{}.{name}", self.site.name)
     }
 
+    /// RabbitMQ and NATS cannot, and they count a message that was only prefetched as delivered.
+    pub fn can_prepare(&self) -> bool {
+        !self.site.mq.starts_with("amqp") && !self.site.mq.starts_with("nats")
+    }
+
+    /// How a redelivery count prints on this broker.
+    pub fn shown(&self, redeliveries: usize) -> String {
+        match self.site.mq.starts_with("amqp") {
+            true => "-1".into(),
+            false => redeliveries.to_string(),
+        }
+    }
+
     /// A trigger on the queue `in`, which retries quickly.
     pub fn trigger(&self) -> Trigger<Self> {
         Trigger::new(&self.site.name)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use handfast_coordinator::Error;
 use handfast_coordinator::admin::Admin;
-use handfast_coordinator::postgres::{Connections, literal};
+use handfast_coordinator::postgres::{Connections, bigint_array, literal};
 use sqlx::Row;
 use sqlx::postgres::PgRow;
 
@@ -105,6 +105,17 @@ impl State {
         ));
         let owners = rows.await?.pop().map(|row| row.try_get(0));
         owners.transpose().map_err(malformed)
+    }
+
+    /// Whether recovery has only just begun to roll back a transaction of one of these.
+    pub(crate) async fn has_fresh_abort(&self, incarnations: &[i64]) -> Result<bool, Error> {
+        let sql = format!(
+            "select from {}.decisions where incarnation = any ({}) and not is_commit
+             and decided_at > now() - interval '2 s' limit 1",
+            self.schema,
+            bigint_array(incarnations.iter().copied())
+        );
+        Ok(!self.outside(sql).await?.is_empty())
     }
 
     pub(crate) async fn give_up_turn(&self) -> Result<(), Error> {

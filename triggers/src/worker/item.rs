@@ -40,11 +40,21 @@ pub(super) struct Item {
 }
 
 impl Item {
-    pub(super) fn new(settings: &Settings, resource: &Arc<str>, delivery: Delivery) -> Self {
+    /// `suspicion` is how many more messages may be suspected on the strength of a flag.
+    pub(super) fn new(
+        settings: &Settings,
+        resource: &Arc<str>,
+        delivery: Delivery,
+        suspicion: &mut usize,
+    ) -> Self {
         let received = Received::of(&delivery);
         let is_redelivered_often = match delivery.redeliveries() {
             Redeliveries::Count(count) => count >= SUSPECT_FROM,
-            Redeliveries::Unknown => delivery.is_redelivered(),
+            Redeliveries::Unknown if delivery.is_redelivered() && *suspicion > 0 => {
+                *suspicion -= 1;
+                true
+            }
+            Redeliveries::Unknown => false,
         };
         let mut item = Self {
             part: Part {

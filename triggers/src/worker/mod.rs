@@ -36,6 +36,8 @@ const IDLE_WAIT: Duration = Duration::from_secs(60);
 const DRAIN_WAIT: Duration = Duration::from_millis(100);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
 const SCAN_INTERVAL: Duration = Duration::from_millis(100);
+/// A branch that rolls back leaves the broker's list before its messages are back in their queue.
+const AFTERMATH: Duration = Duration::from_secs(1);
 /// How long a worker that is stopping waits for its last commit to be confirmed.
 const LAST_REPLY: Duration = Duration::from_secs(5);
 
@@ -59,6 +61,9 @@ pub(crate) struct Worker {
     /// Halves when a batch fails as a whole, and grows back as batches commit.
     batch_limit: usize,
     ahead: usize,
+    /// A broker that only flags redeliveries flags its whole backlog when it restarts. A message
+    /// that kills processes comes first after each death, so only the first few need run alone.
+    suspicion: usize,
     broken_connections: u32,
     outage_backoff: Backoff,
 }
@@ -80,6 +85,7 @@ impl Worker {
         Self {
             lane: runtime.coordinator.lane(runtime.settings.options.clone()),
             batch_limit: runtime.settings.batch,
+            suspicion: 2 * runtime.settings.batch.max(MOST_AHEAD),
             runtime,
             id,
             broker,
@@ -190,6 +196,11 @@ impl Worker {
             });
             let left: HashSet<_> = left.collect();
             if left.is_empty() {
+                let state = &self.runtime.state;
+                if awaited.is_some() || (owners.len() > 1 && state.has_fresh_abort(&owners).await?)
+                {
+                    sleep(AFTERMATH).await;
+                }
                 return Ok(());
             }
             awaited = Some(left);
@@ -237,7 +248,8 @@ impl Worker {
         let deliveries = received.map_err(|error| self.halt_for(error))?;
         let resource = self.broker.name().into();
         let deliveries = deliveries.ok_or(Halt::Drained)?.into_iter();
-        (self.hand).extend(deliveries.map(|delivery| Item::new(settings, &resource, delivery)));
+        let suspicion = &mut self.suspicion;
+        (self.hand).extend(deliveries.map(|it| Item::new(settings, &resource, it, suspicion)));
         Ok(())
     }
 
