@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::crew::MEMBERS;
-use crate::servers::{ActiveMq, Flavor, MySql, Postgres, Product, Replication};
+use crate::servers::{ActiveMq, Flavor, MySql, Nats, Postgres, Product, RabbitMq, Replication};
 use crate::{Error, Proxy, Result};
 
 /// Nothing can listen here, so a proxy resets its clients.
@@ -28,6 +28,17 @@ pub enum BrokerKind {
     Activemq,
     /// ActiveMQ Artemis
     Artemis,
+    /// RabbitMQ
+    Rabbitmq,
+    /// NATS JetStream
+    Nats,
+}
+
+impl BrokerKind {
+    /// Otherwise its share of a transaction is rows in the log's database.
+    pub(super) fn has_branches(self) -> bool {
+        !matches!(self, Self::Rabbitmq | Self::Nats)
+    }
 }
 
 /// Where a campaign keeps its accounts.
@@ -83,6 +94,8 @@ pub(super) enum Kind {
     Postgres,
     MySql(Flavor),
     ActiveMq(Product),
+    RabbitMq,
+    Nats,
 }
 
 /// The servers of a pair.
@@ -91,6 +104,8 @@ pub(super) fn layout(broker: BrokerKind, database: DatabaseKind) -> Vec<(Role, K
         BrokerKind::Postgres => Kind::Postgres,
         BrokerKind::Activemq => Kind::ActiveMq(Product::Classic),
         BrokerKind::Artemis => Kind::ActiveMq(Product::Artemis),
+        BrokerKind::Rabbitmq => Kind::RabbitMq,
+        BrokerKind::Nats => Kind::Nats,
     };
     let database = match database {
         DatabaseKind::Log | DatabaseKind::Broker => None,
@@ -111,6 +126,9 @@ impl Kind {
             Self::MySql(_) => &["XA PREPARE", "XA COMMIT"],
             // The format id, which every xid starts with.
             Self::ActiveMq(_) => &["HFST", ""],
+            // A publish, and the class and method of an acknowledgement.
+            Self::RabbitMq => &["Handfast-Message", "\0\x3c\0\x50"],
+            Self::Nats => &["Handfast-Message", "+ACK", "MSG.NEXT"],
         }
     }
 }
@@ -119,6 +137,8 @@ enum Server {
     Postgres(Postgres),
     MySql(MySql),
     ActiveMq(ActiveMq),
+    RabbitMq(RabbitMq),
+    Nats(Nats),
 }
 
 /// Calls a method that every kind of server has.
@@ -128,6 +148,8 @@ macro_rules! on_any {
             Server::Postgres($it) => $call,
             Server::MySql($it) => $call,
             Server::ActiveMq($it) => $call,
+            Server::RabbitMq($it) => $call,
+            Server::Nats($it) => $call,
         }
     };
 }
@@ -154,6 +176,14 @@ impl Server {
                     .start()
                     .await?;
                 (server.url(), Self::ActiveMq(server))
+            }
+            Kind::RabbitMq => {
+                let server = RabbitMq::start().await?;
+                (server.url(), Self::RabbitMq(server))
+            }
+            Kind::Nats => {
+                let server = Nats::start().await?;
+                (server.url(), Self::Nats(server))
             }
         })
     }

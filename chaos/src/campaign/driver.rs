@@ -45,9 +45,14 @@ struct Driver<'a> {
 }
 
 pub(super) async fn run(campaign: &Campaign) -> Result<Report> {
+    if campaign.bug.is_some() && !campaign.broker.has_branches() {
+        let mistake =
+            "the planted bugs are in the XA protocol, so they need a broker that prepares";
+        return Err(handfast_coordinator::Error::Config(mistake.into()).into());
+    }
     fs::create_dir_all(&campaign.folder)?;
     let cluster = Arc::new(Cluster::start(campaign.broker, campaign.database).await?);
-    let observer = Arc::new(Observer::set_up(cluster.urls(MEMBERS), campaign.bug).await?);
+    let observer = Arc::new(Observer::set_up(cluster.urls(MEMBERS), campaign).await?);
     let mut crew = Vec::new();
     for index in 0..MEMBERS {
         crew.push(Seat::fill(campaign, &cluster, index).await?);

@@ -1,4 +1,4 @@
-//! Reads the servers, over links that no fault touches. It finishes no branch.
+//! Reads the servers, over links that no fault touches. While faults last, it changes nothing.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -11,12 +11,13 @@ use handfast_triggers::DeadLetter;
 use parking_lot::Mutex;
 use serde::Serialize;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::Bug;
 use super::bank::{Bank, ID, QUEUES, TABLES};
 use super::cluster::Urls;
 use super::member::SERVICE;
+use super::{Bug, Campaign};
 use crate::{Result, wait_for};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
@@ -67,12 +68,14 @@ pub(super) struct Observer {
     bank: Bank,
     log: String,
     participants: Vec<std::sync::Arc<dyn Participant>>,
+    /// Started for the first read, if the broker cannot be read without one.
+    reader: Option<OnceCell<Coordinator>>,
     pub(super) doubts: Mutex<Doubts>,
 }
 
 impl Observer {
     /// Also creates the tables, and plants the bug.
-    pub(super) async fn set_up(urls: Urls, bug: Option<Bug>) -> Result<Self> {
+    pub(super) async fn set_up(urls: Urls, campaign: &Campaign) -> Result<Self> {
         let bank = Bank::open(&urls)?;
         for table in TABLES {
             bank.outside(table).await?;
@@ -87,9 +90,10 @@ impl Observer {
             bank,
             log: urls.log,
             participants,
+            reader: (!campaign.broker.has_branches()).then(OnceCell::new),
             doubts: Mutex::default(),
         };
-        if let Some(sql) = bug.and_then(Bug::sql) {
+        if let Some(sql) = campaign.bug.and_then(Bug::sql) {
             sqlx::raw_sql(AssertSqlSafe(sql))
                 .execute(&mut observer.at_log().await?)
                 .await?;
@@ -177,6 +181,11 @@ impl Observer {
 
     /// Empties the dead-letter queues, or the others.
     pub(super) async fn drain(&self, is_dead: bool, letters: &mut Vec<Letter>) -> Result<()> {
+        if let Some(reader) = &self.reader {
+            // Only a consumer with the history can tell a repeat that will be dropped from a message.
+            let builder = Coordinator::builder("observer", &self.log).register(&self.bank.broker);
+            reader.get_or_try_init(|| builder.start()).await?;
+        }
         for queue in QUEUES {
             let name = if is_dead {
                 DeadLetter::queue_for(&queue.into())

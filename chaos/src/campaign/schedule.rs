@@ -13,7 +13,7 @@ use super::bank::{BROKER, DATABASE};
 use super::cluster::{Kind, Role, layout};
 use super::crew::{ELDER, MEMBERS, RECOVERER};
 use super::wire::{Affliction, Blow};
-use super::{Bug, Campaign, DatabaseKind};
+use super::{BrokerKind, Bug, Campaign, DatabaseKind};
 use crate::steps::{Call, Moment, Step};
 
 const GAP_MILLIS: Range<u64> = 50..1100;
@@ -76,6 +76,7 @@ impl Fault {
 pub(super) struct Schedule {
     random: Xoshiro256PlusPlus,
     servers: Vec<(Role, Kind)>,
+    broker: BrokerKind,
     database: DatabaseKind,
     bug: Option<Bug>,
     deck: Vec<Fault>,
@@ -88,6 +89,7 @@ impl Schedule {
         Self {
             random: Xoshiro256PlusPlus::seed_from_u64(campaign.seed),
             servers: layout(campaign.broker, campaign.database),
+            broker: campaign.broker,
             database: campaign.database,
             bug: campaign.bug,
             deck: Vec::new(),
@@ -139,7 +141,12 @@ impl Schedule {
         }
         for blow in [Blow::Kill, Blow::Freeze] {
             let call = self.pick(&[Call::CommitByXid, Call::RollbackByXid]);
-            let step = Step::new(self.pick(&[Moment::Before, Moment::After]), call, BROKER);
+            let resource = if self.broker.has_branches() {
+                BROKER
+            } else {
+                DATABASE
+            };
+            let step = Step::new(self.pick(&[Moment::Before, Moment::After]), call, resource);
             deck.push(Fault::Inside(
                 RECOVERER,
                 Affliction::AtStep(step.to_string(), blow),
@@ -182,6 +189,13 @@ impl Schedule {
 
     fn telling_requests(&self, role: Role, kind: Kind) -> Vec<&'static str> {
         match (role, self.database) {
+            (Role::Log, DatabaseKind::Log) if !self.broker.has_branches() => {
+                vec!["commit;begin", "commit;begin", ".claim(", ".renew("]
+            }
+            (Role::Log, _) if !self.broker.has_branches() => {
+                let requests = ["record_commits(", ".claim(", ".renew("];
+                [&requests, kind.telling_requests()].concat()
+            }
             (Role::Log, DatabaseKind::Log) => vec!["record_commit(", "record_commit(", ".renew("],
             (Role::Log, DatabaseKind::Broker) => vec!["record_commit(", ".renew("],
             (Role::Log, _) => vec![
@@ -198,6 +212,9 @@ impl Schedule {
     fn owner_step(&mut self) -> String {
         let on_database: &[_] = match self.database {
             DatabaseKind::Broker => &[],
+            DatabaseKind::Log if !self.broker.has_branches() => {
+                &[Call::End, Call::CommitOnePhase, Call::Rollback]
+            }
             DatabaseKind::Log => &[Call::End, Call::CommitWithDecision, Call::Rollback],
             _ => &[Call::End, Call::Prepare, Call::Commit, Call::Rollback],
         };
@@ -212,7 +229,8 @@ impl Schedule {
                 return step.to_string();
             }
             let calls = on_database.iter().map(|&call| (call, DATABASE));
-            for (call, resource) in calls.chain(on_broker.map(|call| (call, BROKER))) {
+            let on_broker = on_broker.iter().filter(|_| self.broker.has_branches());
+            for (call, resource) in calls.chain(on_broker.map(|&call| (call, BROKER))) {
                 self.steps.extend(
                     [Moment::Before, Moment::After].map(|moment| Step::new(moment, call, resource)),
                 );
@@ -242,7 +260,7 @@ impl Schedule {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::super::{BrokerKind, Mode};
+    use super::super::Mode;
     use super::*;
 
     fn dealt(seed: u64, count: usize) -> Vec<(Duration, Fault)> {

@@ -43,6 +43,11 @@ impl Nats {
         )
     }
 
+    /// The loopback port, which stays the same across restarts.
+    pub fn port(&self) -> u16 {
+        self.process.port()
+    }
+
     /// Everything that the server has logged.
     pub fn log(&self) -> String {
         self.process.log()

@@ -68,6 +68,11 @@ impl RabbitMq {
         )
     }
 
+    /// The loopback port, which stays the same across restarts.
+    pub fn port(&self) -> u16 {
+        self.process.port()
+    }
+
     /// Everything that the node has logged.
     pub fn log(&self) -> String {
         self.process.log()

@@ -37,3 +37,18 @@ async fn activemq() {
         .await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rabbitmq() {
+    passes(campaign(
+        "rabbitmq",
+        BrokerKind::Rabbitmq,
+        DatabaseKind::Log,
+    ))
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nats() {
+    passes(campaign("nats", BrokerKind::Nats, DatabaseKind::Postgres)).await;
+}
