@@ -28,7 +28,7 @@ pub fn draw(path: &Path, ratios: &[Ratio]) -> Result<()> {
     let mut mesh = chart.configure_mesh();
     mesh.disable_y_mesh()
         .max_light_lines(0)
-        .x_desc("Handfast's rate over Narayana's")
+        .x_desc("Handfast's rate over its peer's")
         .draw()?;
     for (
         row,

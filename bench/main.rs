@@ -3,8 +3,14 @@
 
 mod chart;
 mod contender;
+mod features;
+mod job;
 mod link;
 mod paths;
+mod peers;
+mod queue;
+mod saturation;
+mod service;
 mod stage;
 mod summary;
 mod versus;
@@ -31,10 +37,19 @@ struct Settings {
     /// How many messages warm each JVM up
     #[arg(long, default_value_t = 30_000)]
     warm_up: usize,
+    /// Try Narayana with every mix of store, CMR and async prepare, and not only the best so far
+    #[arg(long)]
+    every_mix: bool,
+    /// Run only the contender of this name, such as `handler`, for a profiler. It can be repeated
+    #[arg(long, value_name = "NAME")]
+    only: Vec<String>,
+    /// How long `queue/soak` keeps its backlog of a million
+    #[arg(long, default_value_t = 10)]
+    soak_minutes: u32,
     /// Where the chart goes
     #[arg(long, default_value = "target/bench.svg")]
     chart: PathBuf,
-    /// Be the Handfast contender of this name
+    /// Be the contender of this name
     #[arg(long, hide = true, num_args = 2)]
     worker: Vec<String>,
     /// Cargo passes this
@@ -55,23 +70,27 @@ impl Settings {
 async fn main() -> Result<()> {
     let settings = Settings::parse();
     if let [style, log] = settings.worker.as_slice() {
-        return worker::serve(style, log).await;
+        return contender::serve(style, log).await;
     }
-    let cases = || {
-        paths::CASES
-            .iter()
-            .map(|case| case.name.to_owned())
-            .chain(versus::case_names())
-    };
-    if !cases().any(|case| settings.wants(&case)) {
-        return Err(format!(
-            "no such case; the cases are {}",
-            cases().collect::<Vec<_>>().join(", ")
-        )
-        .into());
+    let mut cases = Vec::from(["queue/latency", "queue/soak", "saturation"].map(String::from));
+    cases.extend(paths::CASES.iter().map(|case| case.name.to_owned()));
+    cases.extend(versus::cases().into_iter().map(|case| case.name));
+    cases.extend(features::case_names());
+    if !cases.iter().any(|case| settings.wants(case)) {
+        return Err(format!("no such case; the cases are {}", cases.join(", ")).into());
     }
     println!("One flush takes {:.2?} on this disk.", stage::flush_time()?);
     paths::run(&settings).await?;
+    features::run(&settings).await?;
+    if settings.wants("queue/latency") {
+        queue::latency().await?;
+    }
+    if settings.wants("queue/soak") {
+        queue::soak(settings.soak_minutes).await?;
+    }
+    if settings.wants("saturation") {
+        saturation::run(&settings).await?;
+    }
     let ratios = versus::run(&settings).await?;
     if !ratios.is_empty() {
         chart::draw(&settings.chart, &ratios)?;

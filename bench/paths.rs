@@ -8,7 +8,8 @@ use handfast_chaos::Proxy;
 use handfast_chaos::servers::Postgres as Server;
 
 use crate::contender::Contender;
-use crate::stage::{Setup, Stage};
+use crate::job::Setup;
+use crate::stage::Stage;
 use crate::summary::{print_headings, rate};
 use crate::{Result, Settings};
 
@@ -118,16 +119,16 @@ async fn count(servers: &Servers, case: &Case) -> Result<[f64; 3]> {
         workers: 1,
         batch: 1,
     };
-    let mut contender = Contender::handfast("relay", &log)?;
+    let mut contender = Contender::in_rust("relay", &log)?;
     // The first run creates the tables.
     stage.run(&mut contender, &setup, 10).await?;
 
-    let job = stage.prepare(&setup, COUNTED_MESSAGES).await?;
+    let job = stage.prepare(&contender, &setup, COUNTED_MESSAGES).await?;
     let round_trips = || proxies.iter().map(Proxy::round_trips).sum::<u64>() as f64;
     let (before, trips_before) = (servers.totals().await?, round_trips());
     contender.perform(&job).await?;
     let (after, trips) = (servers.totals().await?, round_trips() - trips_before);
-    stage.check(&job).await?;
+    stage.check(&contender, &job).await?;
     Ok([trips, after[0] - before[0], after[1] - before[1]]
         .map(|total| total / COUNTED_MESSAGES as f64))
 }
@@ -147,7 +148,7 @@ pub async fn run(settings: &Settings) -> Result<()> {
     for case in cases {
         let [round_trips, statements, flushes] = count(&counted, case).await?;
         let ([database, broker, log], stage) = timed.lay_out(case).await?;
-        let mut contender = Contender::handfast("relay", &log)?;
+        let mut contender = Contender::in_rust("relay", &log)?;
         let mut rates = String::new();
         for (workers, batch) in [(1, 1), (8, 1), (8, 64)] {
             let setup = Setup {

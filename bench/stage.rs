@@ -4,28 +4,21 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use handfast::{Broker, Coordinator, Message, Postgres, sqlx};
+use handfast::{Message, sqlx};
 
 use crate::Result;
-use crate::contender::{Contender, Effort, Job};
+use crate::contender::{Contender, Effort};
+use crate::job::{Job, Setup};
+use crate::peers::{bare, pgmq};
+use crate::service::Service;
 
 const BODY_BYTES: usize = 256;
-const CHUNK: usize = 1000;
 
 /// The benchmark's own connections, which take no delay and are not counted.
 pub struct Stage {
-    coordinator: Coordinator,
-    db: Postgres,
-    mq: Broker,
-}
-
-/// How a contender reaches the servers, and how it works.
-#[derive(Clone)]
-pub struct Setup {
-    pub broker: String,
-    pub database: String,
-    pub workers: usize,
-    pub batch: usize,
+    service: Service,
+    /// Whether sends reach the broker after their rows, so that only the job's end shows its rate.
+    has_outbox: bool,
 }
 
 pub struct Run {
@@ -35,26 +28,31 @@ pub struct Run {
     pub effort: Effort,
 }
 
+pub fn body(number: usize) -> String {
+    format!("{number:0BODY_BYTES$}")
+}
+
 impl Stage {
     /// `log` is a database that no contender uses.
     pub async fn new(log: &str, database: &str, broker: &str) -> Result<Self> {
-        let (db, mq) = (Postgres::open("db", database)?, Broker::open("mq", broker)?);
-        let tables = "create table if not exists relayed (
+        let stage = Self {
+            service: Service::start(log, database, broker, 1).await?,
+            has_outbox: broker.starts_with("amqp") || broker.starts_with("nats"),
+        };
+        let tables = "create table relayed (
                           id bigint generated always as identity primary key,
                           body text not null,
                           at timestamptz not null default clock_timestamp());
-                      create table if not exists xids (xid bytea, transactionManagerID varchar(64), actionuid bytea);
-                      create unique index if not exists xids_xid on xids (xid)";
-        sqlx::raw_sql(tables).execute(db.pool()).await?;
-        // A long lease keeps its own scans rare.
-        let builder = Coordinator::builder("stage", log)
-            .register(&mq)
-            .lease(Duration::from_secs(600));
-        Ok(Self {
-            coordinator: builder.start().await?,
-            db,
-            mq,
-        })
+                      create table xids (xid bytea, transactionManagerID varchar(64), actionuid bytea);
+                      create unique index on xids (xid)";
+        for tables in [tables, bare::TABLES] {
+            sqlx::raw_sql(tables).execute(stage.pool()?).await?;
+        }
+        Ok(stage)
+    }
+
+    pub fn pool(&self) -> Result<&sqlx::PgPool> {
+        Ok(self.service.postgres()?.pool())
     }
 
     pub async fn run(
@@ -63,11 +61,16 @@ impl Stage {
         setup: &Setup,
         messages: usize,
     ) -> Result<Run> {
-        let job = self.prepare(setup, messages).await?;
+        let job = self.prepare(contender, setup, messages).await?;
         let effort = contender.perform(&job).await?;
+        let steady_rate = self.check(contender, &job).await?;
+        let rate = match self.has_outbox {
+            true => messages as f64 / effort.elapsed.as_secs_f64(),
+            false => steady_rate,
+        };
         Ok(Run {
             messages,
-            rate: self.check(&job).await?,
+            rate,
             effort,
         })
     }
@@ -84,50 +87,61 @@ impl Stage {
         Ok(least.max((trial.rate * seconds) as usize))
     }
 
-    pub async fn prepare(&self, setup: &Setup, messages: usize) -> Result<Job> {
-        let Setup {
-            broker,
-            database,
-            workers,
-            batch,
-        } = setup.clone();
-        let name = format!("bench.{:08x}", rand::random::<u32>());
-        let (from, to) = (format!("{name}.in"), format!("{name}.out"));
-        sqlx::raw_sql("truncate relayed, xids")
-            .execute(self.db.pool())
-            .await?;
-        for start in (0..messages).step_by(CHUNK) {
-            let tx = self.coordinator.begin()?;
-            for number in start..messages.min(start + CHUNK) {
-                let body = format!("{number:0BODY_BYTES$}");
-                tx.enlist(&self.mq)
-                    .await?
-                    .send(&from, Message::text(body))
-                    .await?;
-            }
-            tx.commit().await?;
-        }
-        Ok(Job {
-            broker,
-            database,
-            from,
-            to,
+    pub async fn prepare(
+        &self,
+        contender: &Contender,
+        setup: &Setup,
+        messages: usize,
+    ) -> Result<Job> {
+        let name = format!("bench_{:08x}", rand::random::<u32>());
+        let job = Job {
+            setup: setup.clone(),
+            from: format!("{name}_in"),
+            to: format!("{name}_out"),
             messages,
-            workers,
-            batch,
-        })
+        };
+        // Every contender starts on empty tables.
+        let truncate = "truncate relayed, xids, inbox, outbox;
+            do $$ declare name text; begin
+                foreach name in array '{handfast.messages,handfast.history}'::text[] loop
+                    if to_regclass(name) is not null then execute 'truncate ' || name; end if;
+                end loop;
+            end $$";
+        sqlx::raw_sql(truncate).execute(self.pool()?).await?;
+        let bodies = (0..messages).map(body);
+        if contender.uses_pgmq {
+            pgmq::fill(self.pool()?, &job, &Vec::from_iter(bodies)).await?;
+            return Ok(job);
+        }
+        if self.has_outbox {
+            // The bare clients create nothing.
+            for queue in [&job.from, &job.to] {
+                self.service.mq.consume(queue).await?;
+            }
+        }
+        self.service
+            .fill(&job.from, bodies.map(Message::text))
+            .await?;
+        Ok(job)
     }
 
     /// Returns the rate between the first and the last tenth of the rows, which leaves out both
     /// the connecting and the workers' uneven finish.
-    pub async fn check(&self, job: &Job) -> Result<f64> {
+    pub async fn check(&self, contender: &Contender, job: &Job) -> Result<f64> {
         let counts = "select count(*), count(distinct body), extract(epoch from
                           percentile_disc(0.9) within group (order by at)
                           - percentile_disc(0.1) within group (order by at))::float8
                       from relayed";
         let (rows, distinct, seconds): (i64, i64, f64) =
-            sqlx::query_as(counts).fetch_one(self.db.pool()).await?;
-        let (forwarded, left) = (self.drain(&job.to).await?, self.drain(&job.from).await?);
+            sqlx::query_as(counts).fetch_one(self.pool()?).await?;
+        let drain = async |queue| match contender.uses_pgmq {
+            true => pgmq::drain(self.pool()?, queue).await,
+            false => {
+                let text = |it: &Message| it.body.as_text().unwrap_or_default().to_owned();
+                self.service.drain(queue, text).await
+            }
+        };
+        let (forwarded, left) = (drain(&job.to).await?, drain(&job.from).await?);
         let different = forwarded.iter().collect::<HashSet<_>>().len();
         let counts = [
             usize::try_from(rows)?,
@@ -135,31 +149,12 @@ impl Stage {
             forwarded.len(),
             different,
         ];
-        if counts != [job.messages; 4] || !left.is_empty() {
+        // A broker that cannot prepare may bring a message again, to no effect.
+        if counts != [job.messages; 4] || !(left.is_empty() || self.has_outbox) {
             let (sent, left) = (job.messages, left.len());
             return Err(format!("{sent} sent and {left} left; rows, distinct rows, messages, distinct messages: {counts:?}").into());
         }
         Ok(0.8 * job.messages as f64 / seconds)
-    }
-
-    async fn drain(&self, queue: &str) -> Result<Vec<usize>> {
-        let options = handfast::ConsumerOptions::default().with_prefetch(CHUNK);
-        let (mut consumer, mut numbers) =
-            (self.mq.consume_with(queue, &options).await?, Vec::new());
-        loop {
-            let batch = consumer
-                .receive_batch(CHUNK, Duration::from_millis(50))
-                .await?;
-            if batch.is_empty() && consumer.is_drained().await? {
-                return Ok(numbers);
-            }
-            let tx = self.coordinator.begin()?;
-            for delivery in &batch {
-                numbers.push(delivery.body.as_text().unwrap_or_default().parse()?);
-                tx.enlist(&self.mq).await?.acknowledge(delivery).await?;
-            }
-            tx.commit().await?;
-        }
     }
 }
 

@@ -14,13 +14,13 @@ pub struct Spread {
     pub greatest: f64,
 }
 
-fn quantile(sorted: &[f64], fraction: f64) -> f64 {
+pub fn quantile(sorted: &[f64], fraction: f64) -> f64 {
     let place = fraction * sorted.len().saturating_sub(1) as f64;
     let at = |index: f64| sorted.get(index as usize).copied().unwrap_or(f64::NAN);
     (at(place.floor()) + at(place.ceil())) / 2.0
 }
 
-fn sorted(figures: impl Iterator<Item = f64>) -> Vec<f64> {
+pub fn sorted(figures: impl Iterator<Item = f64>) -> Vec<f64> {
     let mut figures: Vec<_> = figures.collect();
     figures.sort_by(f64::total_cmp);
     figures

@@ -3,15 +3,15 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use handfast::{
-    Broker, Coordinator, Fault, Message, Postgres, Received, Relay, RelayDatabase, Transaction,
-    Trigger, sqlx,
-};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use handfast::{Broker, Fault, Message, Postgres, Received, Relay, Transaction, Trigger, sqlx};
+use handfast_chaos::PATIENCE;
 
 use crate::Result;
+use crate::job::Job;
+use crate::service::Service;
 
 const INSERT: &str = "insert into relayed (body) values ($1)";
+const POLL: Duration = Duration::from_millis(20);
 
 struct App {
     db: Postgres,
@@ -62,68 +62,44 @@ async fn whole_batch(tx: &Transaction, app: Arc<App>, batch: Vec<Received>) -> R
 }
 
 /// `style` is `relay`, `handler` or `whole-batch`. An empty `log` puts it in the job's database.
-pub async fn serve(style: &str, log: &str) -> Result<()> {
-    let mut jobs = BufReader::new(tokio::io::stdin()).lines();
-    while let Some(job) = jobs.next_line().await? {
-        let [broker, database, from, to, messages, workers, batch] =
-            job.split(' ').collect::<Vec<_>>()[..]
-        else {
-            return Err("a job has seven words".into());
-        };
-        let db = Postgres::open_with_pool_size("db", database, workers.parse()?)?;
-        let mq = if broker == database {
-            Broker::from(&db)
-        } else {
-            Broker::open("mq", broker)?
-        };
-        let log = if log.is_empty() { database } else { log };
-        let coordinator = Coordinator::builder("bench", log)
-            .register(&db)
-            .register(&mq)
-            .start()
-            .await?;
-        let trigger = Trigger::new("bench")
-            .from(&mq, from)
-            .concurrency(workers.parse()?)
-            .batch(batch.parse()?);
-        let app = Arc::new(App {
-            db: db.clone(),
-            mq: mq.clone(),
-            to: to.to_owned(),
-            latencies: Mutex::default(),
-        });
-        let running = match style {
-            "handler" => trigger.state(app.clone()).start(&coordinator, each).await?,
-            "whole-batch" => {
-                trigger
-                    .state(app.clone())
-                    .start(&coordinator, whole_batch)
-                    .await?
-            }
-            _ => {
-                let relay = Relay::default()
-                    .sql(RelayDatabase::Postgres(db.clone()), INSERT)
-                    .to(&mq, to);
-                relay.start(&coordinator, trigger).await?
-            }
-        };
-        while running.counts().handled < messages.parse()? {
-            if let Ok(stopped) =
-                tokio::time::timeout(Duration::from_millis(20), running.wait()).await
-            {
-                stopped?;
-            }
+pub async fn perform(job: &Job, style: &str, log: &str) -> Result<Vec<Duration>> {
+    let setup = &job.setup;
+    let log = if log.is_empty() { &setup.database } else { log };
+    let service = Service::start(log, &setup.database, &setup.broker, setup.workers).await?;
+    let (coordinator, db) = (&service.coordinator, service.postgres()?);
+    let trigger = Trigger::new("bench")
+        .from(&service.mq, &job.from)
+        .concurrency(setup.workers)
+        .batch(setup.batch);
+    let app = Arc::new(App {
+        db: db.clone(),
+        mq: service.mq.clone(),
+        to: job.to.clone(),
+        latencies: Mutex::default(),
+    });
+    let running = match style {
+        "handler" => trigger.state(app.clone()).start(coordinator, each).await?,
+        "whole-batch" => {
+            trigger
+                .state(app.clone())
+                .start(coordinator, whole_batch)
+                .await?
         }
-        running.shutdown(Duration::from_secs(10)).await?;
-        coordinator.shutdown(Duration::from_secs(10)).await;
-        mq.close().await;
-        db.pool().close().await;
-        let latencies = app.latencies.lock().unwrap_or_else(PoisonError::into_inner);
-        let latencies: Vec<_> = latencies
-            .iter()
-            .map(|latency| latency.as_micros().to_string())
-            .collect();
-        println!("done {}", latencies.join(" "));
+        _ => {
+            let relay = Relay::default().sql(service.db.clone(), INSERT);
+            relay
+                .to(&service.mq, &job.to)
+                .start(coordinator, trigger)
+                .await?
+        }
+    };
+    while running.counts().handled < job.messages as u64 {
+        if let Ok(stopped) = tokio::time::timeout(POLL, running.wait()).await {
+            stopped?;
+        }
     }
-    Ok(())
+    running.shutdown(PATIENCE).await?;
+    service.stop().await?;
+    let mut latencies = app.latencies.lock().unwrap_or_else(PoisonError::into_inner);
+    Ok(std::mem::take(&mut latencies))
 }

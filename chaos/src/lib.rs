@@ -15,6 +15,7 @@
 //! # Ok(()) }
 //! ```
 
+pub mod backlog;
 pub mod campaign;
 mod error;
 pub mod orders;

@@ -105,7 +105,9 @@ pub trait Hold: Send + Sync {
 
 /// Makes a transport from a resource's name, its client and its history's window.
 #[doc(hidden)]
-pub struct Wrap(pub fn(&str, Arc<dyn Plain>, Duration) -> Arc<dyn Transport>);
+pub struct Wrap(pub WrapFn);
+
+type WrapFn = fn(&str, Arc<dyn Plain>, Duration) -> Arc<dyn Transport>;
 
 inventory::collect!(Wrap);
 

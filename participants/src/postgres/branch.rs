@@ -26,7 +26,8 @@ pub(super) struct PgBranch {
     pub(super) queues: Arc<Queues>,
     pub(super) profile: Arc<Profile>,
     pub(super) context: BranchContext,
-    pub(super) link: AsyncMutex<Option<Link>>,
+    /// Shared with a statement that was left running.
+    pub(super) link: Arc<AsyncMutex<Option<Link>>>,
     /// Held by user code's guard.
     pub(super) guarded: AsyncMutex<()>,
     pub(super) state: Mutex<State>,
@@ -66,7 +67,7 @@ impl PgBranch {
             queues: participant.queues.clone(),
             profile,
             context,
-            link: AsyncMutex::default(),
+            link: Arc::default(),
             guarded: AsyncMutex::default(),
             state: Mutex::default(),
         }

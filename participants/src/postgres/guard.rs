@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use futures_util::future::BoxFuture;
 use handfast_coordinator::ResourceError;
 use sqlx::PgConnection;
 use tokio::sync::{MappedMutexGuard, MutexGuard};
@@ -18,6 +19,7 @@ use super::link;
 /// `ROLLBACK` or `begin_with`: later writes fail, and the global transaction rolls back.
 pub struct PgGuard<'t> {
     connection: MappedMutexGuard<'t, PgConnection>,
+    branch: &'t PgBranch,
     /// When writes must start to fail, if the connection can make them.
     fence_at: Option<Instant>,
     _exclusive: MutexGuard<'t, ()>,
@@ -41,6 +43,7 @@ impl<'t> PgGuard<'t> {
             .map_err(|_| ResourceError::unavailable("the connection is closed"))?;
         Ok(Self {
             connection,
+            branch,
             fence_at,
             _exclusive: exclusive,
         })
@@ -52,6 +55,25 @@ impl PgGuard<'_> {
     /// and session settings are not safe to leave behind.
     pub fn has_own_session(&self) -> bool {
         self.fence_at.is_some()
+    }
+
+    /// Starts `work` and does not wait for it, so that other resources can prepare meanwhile. If
+    /// it fails, so does the commit.
+    #[doc(hidden)]
+    pub async fn leave_running<F>(self, work: F)
+    where
+        F: FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<(), ResourceError>> + Send + 'static,
+    {
+        drop(self.connection);
+        let mut slot = self.branch.link.clone().lock_owned().await;
+        let Some(link) = slot.as_mut() else { return };
+        // This stands if the task is dropped.
+        link.failure = Some(ResourceError::transient("a statement was cut short"));
+        tokio::spawn(async move {
+            if let Some(link) = slot.as_mut() {
+                link.run(work).await;
+            }
+        });
     }
 }
 

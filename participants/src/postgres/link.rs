@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use handfast_coordinator::participant::{BranchContext, within};
 use handfast_coordinator::postgres::literal;
 use handfast_coordinator::{ErrorKind, ResourceError};
@@ -33,6 +34,8 @@ pub(super) struct Link {
     pub(super) tag: String,
     is_fenced: bool,
     acquired_at: Instant,
+    /// What came of a statement that was left running. It fails every later use.
+    pub(super) failure: Option<ResourceError>,
 }
 
 /// A pooled connection that is closed on drop, unless it is taken out first.
@@ -78,6 +81,7 @@ impl Link {
                         tag,
                         is_fenced,
                         acquired_at: Instant::now(),
+                        failure: None,
                     });
                 }
                 Err(error) if error.kind() == ErrorKind::Unavailable && retries > 0 => retries -= 1,
@@ -87,7 +91,17 @@ impl Link {
     }
 
     pub(super) fn connection(&mut self) -> Result<&mut PgConnection, ResourceError> {
-        self.connection.get()
+        self.failure
+            .clone()
+            .map_or_else(|| self.connection.get(), Err)
+    }
+
+    /// Runs work for which nobody waits.
+    pub(super) async fn run(
+        &mut self,
+        work: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<(), ResourceError>>,
+    ) {
+        self.failure = async { work(self.connection.get()?).await }.await.err();
     }
 
     pub(super) fn is_fenced(&self) -> bool {
@@ -131,7 +145,7 @@ impl Link {
             true => format!("rollback; begin; {LOWER_FENCE}; commit; begin"),
             false => "rollback; begin".to_owned(),
         };
-        let connection = self.connection()?;
+        let connection = self.connection.get()?;
         if PgTransactionManager::get_transaction_depth(connection) != 1 {
             return Err(ResourceError::permanent(
                 "sqlx has lost track of the transaction",

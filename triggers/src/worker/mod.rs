@@ -61,6 +61,8 @@ pub(crate) struct Worker {
     /// Halves when a batch fails as a whole, and grows back as batches commit.
     batch_limit: usize,
     ahead: usize,
+    /// Whether the handler is quick, and more messages are likely to be waiting.
+    is_busy: bool,
     /// A broker that only flags redeliveries flags its whole backlog when it restarts. A message
     /// that kills processes comes first after each death, so only the first few need run alone.
     suspicion: usize,
@@ -93,6 +95,7 @@ impl Worker {
             hand: VecDeque::new(),
             consumer: None,
             ahead: 1,
+            is_busy: false,
             broken_connections: 0,
             outage_backoff: outage_backoff(),
         }
@@ -213,25 +216,32 @@ impl Worker {
             if !self.runtime.control.borrow().may_work() {
                 return Err(Halt::Paused);
             }
-            if self.hand.is_empty() {
+            // With the next message in hand, its BEGIN can travel with this one's commit.
+            let takes_ahead = self.is_busy && self.hand.len() <= self.batch_limit;
+            if self.hand.is_empty() || takes_ahead {
                 self.receive().await?;
                 self.renew_worn().await;
-            } else {
+            }
+            if !self.hand.is_empty() && self.runtime.control.borrow().may_work() {
                 self.advance().await?;
             }
         }
     }
 
+    /// Waits only if the hand is empty.
     async fn receive(&mut self) -> Result<(), Halt> {
         let (runtime, lane) = (&self.runtime, &self.lane);
         let settings = &runtime.settings;
         let consumer = self.consumer.as_mut().ok_or(Halt::Paused)?;
         let ahead = self.ahead.min(settings.prefetch.unwrap_or(usize::MAX));
-        let most = self.batch_limit.max(ahead);
+        let (most, has_work) = (self.batch_limit.max(ahead), !self.hand.is_empty());
+        let is_busy = &mut self.is_busy;
         let receiving = async {
             // Under load, the last commit's reply need not be waited for.
             let waiting = consumer.receive_batch(most, Duration::ZERO).await?;
-            if !waiting.is_empty() {
+            // The built-in broker gives a serial trigger nothing while it holds anything.
+            *is_busy = waiting.len() > 1 && ahead > 1 && !settings.is_serial();
+            if !waiting.is_empty() || has_work {
                 return Ok(Some(waiting));
             }
             lane.rest().await;

@@ -8,6 +8,7 @@ mod claims;
 mod mail;
 mod receiver;
 pub mod stored;
+mod sweeper;
 mod wakeups;
 
 use std::any::Any;
@@ -27,6 +28,7 @@ pub(super) use mail::Mail;
 
 use self::claims::Claims;
 use self::receiver::PgReceiver;
+use self::sweeper::Sweeper;
 use self::wakeups::Wakeups;
 use super::branch::PgBranch;
 use super::participant::PgParticipant;
@@ -48,6 +50,7 @@ pub(super) struct Queues {
     connections: Connections,
     installed: OnceCell<()>,
     claims: Claims,
+    sweeper: Sweeper,
     wakeups: Wakeups,
     consuming: Mutex<Weak<DropGuard>>,
 }
@@ -61,6 +64,7 @@ impl Queues {
             server,
             schema,
             installed: OnceCell::new(),
+            sweeper: Sweeper::new(),
             wakeups: Wakeups::default(),
             consuming: Mutex::default(),
         }

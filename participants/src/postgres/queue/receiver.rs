@@ -122,6 +122,7 @@ impl Subscription {
             .map(|row| self.deliver(row, value))
             .collect::<Result<_, _>>()?;
         token.is_answered = true;
+        self.queues.note_claimed(messages.len());
         let retry_after =
             seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default());
         Ok(Claimed {

@@ -67,7 +67,7 @@ public final class Narayana {
         if (options.contains("jdbc")) {
             store.setObjectStoreType(JDBCStore.class.getName());
             store.setJdbcDataSource(connectionPerThread(logUrl));
-        } else {
+        } else if (options.contains("journal")) {
             store.setObjectStoreType(HornetqObjectStoreAdaptor.class.getName());
             HornetqJournalEnvironmentBean journal =
                     BeanPopulator.getDefaultInstance(HornetqJournalEnvironmentBean.class);
