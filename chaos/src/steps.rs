@@ -13,8 +13,8 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use handfast_coordinator::admin::{Decision, Finding, Holding};
 use handfast_coordinator::participant::{
-    Branch, BranchContext, CommitFailure, Companion, Finish, LogChallenge, Participant, Prepared,
-    Scan, Vote, Work,
+    Branch, BranchContext, CommitFailure, CommitRow, Companion, Finish, LogChallenge, Participant,
+    Prepared, Scan, Vote, Work,
 };
 use handfast_coordinator::{LogId, ResourceError, Xid};
 
@@ -247,8 +247,8 @@ impl Branch for Hooked<Box<dyn Branch>> {
         self.inner.is_read_only().await
     }
 
-    async fn commit_with_decision(&self, decision: &str) -> Result<(), CommitFailure> {
-        let commit = self.inner.commit_with_decision(decision);
+    async fn commit_with_decision(&self, row: &CommitRow) -> Result<(), CommitFailure> {
+        let commit = self.inner.commit_with_decision(row);
         self.step(Call::CommitWithDecision, commit).await
     }
 }

@@ -152,13 +152,30 @@ pub trait Branch: Send + Sync + 'static {
         Ok(false)
     }
 
-    /// Runs `decision`, one SQL statement, inside the branch and commits it without preparing.
+    /// Inserts the commit row inside the branch, and commits that without preparing.
     /// Called only after [`Participant::is_in_log`] said yes. [`CommitFailure::RolledBack`] promises
-    /// that the statement did not run and never will.
-    async fn commit_with_decision(&self, _decision: &str) -> Result<(), CommitFailure> {
+    /// that the row was not inserted and never will be.
+    async fn commit_with_decision(&self, _row: &CommitRow) -> Result<(), CommitFailure> {
         Err(CommitFailure::RolledBack(ResourceError::setup(
             "this resource cannot write the decision log",
         )))
+    }
+}
+
+/// A transaction's commit row, for [`Branch::commit_with_decision`] to insert.
+#[derive(Debug)]
+pub struct CommitRow(pub(crate) String);
+
+impl CommitRow {
+    /// The SQLSTATE for a transaction that is not the branch's.
+    pub const WRONG_TRANSACTION: &str = "25HF1";
+    /// The SQLSTATE for a server that is not the one that met the [`LogChallenge`].
+    pub const WRONG_SERVER: &str = "40HF2";
+
+    /// The statement that inserts the row and makes the commit durable. It fails unless the setting
+    /// `handfast.branch` is `marker`, and the server started at `started_at`, in ms since 1970.
+    pub fn statement(&self, marker: u64, started_at: i64) -> String {
+        format!("{}, '{marker}', {started_at})", self.0)
     }
 }
 

@@ -89,11 +89,19 @@ create function {schema}.force_flush() returns text language sql as $$
 $$;
 
 -- The last-resource write. It is a plain insert, so that an abort row fails the whole branch.
-create function {schema}.record_commit(owner bigint, number bigint, prepared jsonb)
-returns void language plpgsql as $$
+-- It also fails unless the branch's transaction, whose setting is `marker`, is still open on the
+-- server that started at `started_at`. Checking that here is far cheaper than in a query.
+create procedure {schema}.record_commit(owner bigint, number bigint, prepared jsonb, marker text, started_at bigint)
+language plpgsql as $$
 declare
     ignored text := {schema}.force_flush();
 begin
+    if current_setting('handfast.branch', true) is distinct from marker then
+        raise exception 'this is not the transaction that the branch began' using errcode = '25HF1';
+    end if;
+    if (extract(epoch from pg_postmaster_start_time()) * 1000)::bigint <> started_at then
+        raise exception 'the server has restarted or been replaced' using errcode = '40HF2';
+    end if;
     insert into {schema}.decisions (incarnation, sequence, is_commit, branches)
     values (owner, number, true, prepared);
 end $$;

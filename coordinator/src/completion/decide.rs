@@ -143,11 +143,8 @@ impl Completion<'_> {
     }
 
     async fn commit_with_decision(&mut self, index: usize) -> Report {
-        let statement = self
-            .shared
-            .log
-            .commit_statement(self.ledger.id, &self.entries);
-        let commit = self.branches[index].branch.commit_with_decision(&statement);
+        let row = self.shared.log.commit_row(self.ledger.id, &self.entries);
+        let commit = self.branches[index].branch.commit_with_decision(&row);
         let commit = commit.instrument(self.branches[index].span.clone());
         let answer = commit_by(Instant::now() + LAST_RESOURCE_TIMEOUT, commit).await;
         let report = self.report_local_commit(index, answer);

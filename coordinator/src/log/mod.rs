@@ -16,6 +16,7 @@ pub(crate) use operator::{COMMIT_GRACE, Dossier, Owners};
 pub(crate) use record::{Entry, Record, Standing};
 pub(crate) use writer::Writer;
 
+use crate::participant::CommitRow;
 use crate::postgres::{Connections, READ_COMMITTED, Schema, bigint_array, literal, text_array};
 use crate::protocol::Decision;
 use crate::{LogId, ResourceError, TransactionId};
@@ -67,13 +68,13 @@ impl Log {
         self.connections.query(sql).await
     }
 
-    /// The statement that a last resource runs inside its own transaction.
-    pub(crate) fn commit_statement(&self, id: TransactionId, entries: &[Entry]) -> String {
+    /// The row that a last resource inserts inside its own transaction.
+    pub(crate) fn commit_row(&self, id: TransactionId, entries: &[Entry]) -> CommitRow {
         let (schema, entries) = (&self.schema, record::to_sql(entries));
-        format!(
-            "select {schema}.record_commit({}, {}, {entries})",
-            id.incarnation, id.sequence
-        )
+        let (incarnation, sequence) = (id.incarnation, id.sequence);
+        CommitRow(format!(
+            "call {schema}.record_commit({incarnation}, {sequence}, {entries}"
+        ))
     }
 
     /// Proposes a decision, or none, and returns the row that stands, which is durable by then.

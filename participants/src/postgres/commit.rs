@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use handfast_coordinator::participant::{
-    Branch, CommitFailure, Content, Finish, Vote, Work, within,
+    Branch, CommitFailure, CommitRow, Content, Finish, Vote, Work, within,
 };
 use handfast_coordinator::postgres::{Connection, literal};
 use handfast_coordinator::{Backoff, ErrorKind, ResourceError};
@@ -46,10 +46,8 @@ impl Channel<'_> {
 
 impl PgBranch {
     /// Takes the connection, and writes the statements that complete the branch's work.
-    async fn wrap_up(
-        &self,
-        started_at: Option<i64>,
-    ) -> Result<(Channel<'_>, Script), ResourceError> {
+    /// `is_guarded` says that a later statement checks the transaction.
+    async fn wrap_up(&self, is_guarded: bool) -> Result<(Channel<'_>, Script), ResourceError> {
         let link = self.link.lock().await.take();
         let channel = match link {
             Some(link) => Channel::Link(link),
@@ -64,7 +62,10 @@ impl PgBranch {
                 "set local idle_in_transaction_session_timeout = {timeout}"
             ));
         }
-        script.push_check(state.flushes, started_at);
+        // In a transaction that has ended, the mail would fail first, with a misleading error.
+        if !is_guarded || state.mail.is_used() {
+            script.push_check(state.flushes);
+        }
         if state.has_rows {
             for statement in AS_LOGIN_ROLE {
                 script.push(statement);
@@ -200,7 +201,8 @@ impl Branch for PgBranch {
             return Ok(true);
         };
         let mut script = Script::default();
-        script.push_check(0, None);
+        script.push_check(0);
+        script.push("show transaction_isolation");
         let answer = script
             .run(link.connection()?)
             .await
@@ -216,7 +218,7 @@ impl Branch for PgBranch {
         if !skips_question && self.is_read_only().await? {
             return Ok(Vote::ReadOnly);
         }
-        let (channel, script) = self.wrap_up(None).await?;
+        let (channel, script) = self.wrap_up(false).await?;
         let prepare = format!(
             "prepare transaction {}",
             literal(&gid::spell(&self.context.xid))
@@ -264,7 +266,7 @@ impl Branch for PgBranch {
     async fn commit_one_phase(&self) -> Result<(), CommitFailure> {
         // The transaction's id must be in hand before COMMIT is sent, in case its reply is lost.
         let complete_work = async {
-            let (mut channel, script) = self.wrap_up(None).await?;
+            let (mut channel, script) = self.wrap_up(false).await?;
             match channel.run(script).await {
                 Ok(answer) => Ok((channel, answer.xid)),
                 Err(failure) => Err(self.after_failure(channel, failure).await.error),
@@ -291,10 +293,13 @@ impl Branch for PgBranch {
         Ok(())
     }
 
-    async fn commit_with_decision(&self, decision: &str) -> Result<(), CommitFailure> {
-        let wrapped_up = self.wrap_up(Some(self.server.challenged_start())).await;
-        let (channel, mut script) = wrapped_up.map_err(CommitFailure::RolledBack)?;
-        let decision_at = script.push(decision);
+    async fn commit_with_decision(&self, row: &CommitRow) -> Result<(), CommitFailure> {
+        let (channel, mut script) = self
+            .wrap_up(true)
+            .await
+            .map_err(CommitFailure::RolledBack)?;
+        let marker = self.state.lock().flushes;
+        let row_at = script.push(&row.statement(marker, self.server.challenged_start()));
         // From here on, ending the backend could cut short its wait for a synchronous standby.
         self.state.lock().tag = None;
         match self.run_to_end(channel, script, "commit").await {
@@ -306,9 +311,10 @@ impl Branch for PgBranch {
                 Failure {
                     error,
                     refused_at: Some(place),
+                    is_guard,
                 },
                 _,
-            )) if place < decision_at => {
+            )) if place < row_at || is_guard => {
                 if error.kind() == ErrorKind::Transient {
                     // It may be another server now, which has to meet the challenge again.
                     self.server.forget_profile();

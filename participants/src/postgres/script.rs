@@ -2,11 +2,11 @@
 
 use futures_util::TryStreamExt;
 use handfast_coordinator::ResourceError;
+use handfast_coordinator::participant::CommitRow;
 use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
 use sqlx::{AssertSqlSafe, Either, Executor, PgConnection, Row};
 
 use super::queue::CLAIM_LOST;
-use super::server::STARTED_AT;
 
 /// The column in which a statement reports the transaction's id, if it has one.
 pub(super) const XID: &str = "xid";
@@ -30,6 +30,8 @@ pub(super) struct Failure {
     pub(super) error: ResourceError,
     /// The statement that the server refused. `None` if it is not known how far the script got.
     pub(super) refused_at: Option<usize>,
+    /// Whether it refused because this is not the branch's transaction, in good order.
+    pub(super) is_guard: bool,
 }
 
 impl Script {
@@ -44,17 +46,14 @@ impl Script {
     /// Adds a statement that fails unless this is still the branch's transaction, in good order.
     /// Without it, COMMIT and PREPARE would answer an aborted transaction with success.
     ///
-    /// `marker` is the value that `handfast.branch` should have, and `started_at` the time at
-    /// which the server should have started. The statement also makes the commit durable.
-    pub(super) fn push_check(&mut self, marker: u64, started_at: Option<i64>) {
-        let same_server = started_at.map(|time| format!(", 1 / ({STARTED_AT} = {time})::int"));
+    /// `marker` is the value that `handfast.branch` should have. The statement also makes the
+    /// commit durable.
+    pub(super) fn push_check(&mut self, marker: u64) {
         self.check = Some(self.push(&format!(
             "select pg_current_xact_id_if_assigned()::text as {XID}, \
-             current_setting('transaction_isolation') as isolation, \
              (case current_setting('handfast.branch', true) when '{marker}' then 'on' else 'ended early' end)::bool, \
-             case when current_setting('synchronous_commit') not in ('on', 'remote_apply') \
-             then set_config('synchronous_commit', 'on', true) end{}",
-            same_server.unwrap_or_default()
+             case current_setting('synchronous_commit') when 'on' then null when 'remote_apply' then null \
+             else set_config('synchronous_commit', 'on', true) end"
         )));
     }
 
@@ -88,7 +87,7 @@ impl Answer {
             self.xid = xid;
         }
         self.is_serializable |= row
-            .try_get::<&str, _>("isolation")
+            .try_get::<&str, _>("transaction_isolation")
             .is_ok_and(|level| level == "serializable");
     }
 }
@@ -103,9 +102,10 @@ impl Failure {
             error.severity() == PgSeverity::Error && !error.code().starts_with("08")
         });
         let refused_at = refusal.map(|_| completed);
-        let explained = refusal.and_then(|refusal| explain(refusal, is_at_check));
+        let guarded = refusal.and_then(|refusal| explain_guard(refusal, is_at_check));
         Self {
-            error: explained.unwrap_or_else(|| error.into()),
+            is_guard: guarded.is_some(),
+            error: (guarded.or_else(|| explain_prepare(refusal?))).unwrap_or_else(|| error.into()),
             refused_at,
         }
     }
@@ -122,30 +122,34 @@ impl From<ResourceError> for Failure {
         Self {
             error,
             refused_at: Some(0),
+            is_guard: false,
         }
     }
 }
 
-fn explain(refusal: &PgDatabaseError, is_at_check: bool) -> Option<ResourceError> {
-    let is_at_prepare = refusal.routine() == Some("MarkAsPreparing");
+fn explain_guard(refusal: &PgDatabaseError, is_at_check: bool) -> Option<ResourceError> {
+    let ended_early = "user code ended the transaction, with COMMIT, ROLLBACK or a refused \
+        begin_with, or rolled back past messages that had been sent; what it committed itself stays";
     Some(match refusal.code() {
-        "25P02" if is_at_check => ResourceError::permanent(
+        "25P02" => ResourceError::permanent(
             "a statement failed earlier in the transaction and its error was ignored; \
              to carry on after an error, run the statement in a savepoint",
         ),
-        "22P02" if is_at_check => ResourceError::permanent(
-            "user code ended the transaction, with COMMIT, ROLLBACK or a refused begin_with, \
-             or rolled back past messages that had been sent; what it committed itself stays",
-        ),
-        "22012" if is_at_check => {
-            ResourceError::transient("the server has restarted or been replaced")
-        }
-        "55000" if is_at_prepare => ResourceError::setup(
+        "22P02" if is_at_check => ResourceError::permanent(ended_early),
+        CommitRow::WRONG_TRANSACTION => ResourceError::permanent(ended_early),
+        CommitRow::WRONG_SERVER => ResourceError::transient(refusal.message()),
+        _ => return None,
+    })
+}
+
+fn explain_prepare(refusal: &PgDatabaseError) -> Option<ResourceError> {
+    Some(match (refusal.routine()?, refusal.code()) {
+        ("MarkAsPreparing", "55000") => ResourceError::setup(
             "this transaction spans resources, and the server cannot prepare one because \
              max_prepared_transactions is 0; run ALTER SYSTEM SET max_prepared_transactions = 100, \
              then restart the server",
         ),
-        "53200" if is_at_prepare => ResourceError::unavailable(
+        ("MarkAsPreparing", "53200") => ResourceError::unavailable(
             "the server has no room for another prepared transaction; \
              raise max_prepared_transactions, then restart the server",
         ),

@@ -16,8 +16,7 @@ const RECOVERY_CONNECTIONS: usize = 5;
 const COMMIT_CONNECTIONS: usize = 8;
 
 /// The time at which the server started, as an expression.
-pub(super) const STARTED_AT: &str =
-    "(extract(epoch from pg_postmaster_start_time()) * 1000)::bigint";
+const STARTED_AT: &str = "(extract(epoch from pg_postmaster_start_time()) * 1000)::bigint";
 /// An expression that changes with every crash, since crash recovery resets the statistics.
 pub(super) const CRASH_MARK: &str =
     "extract(epoch from pg_stat_get_bgwriter_stat_reset_time())::text";
