@@ -25,6 +25,8 @@ create table {schema}.messages (
     headers bytea not null,
     body bytea not null
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+-- A body is written once and read once, so compressing it costs far more than it saves.
+alter table {schema}.messages alter body set storage external;
 create index messages_ready on {schema}.messages (queue, priority desc, id)
     where claim is null and due_at is null and not is_parked;
 create index messages_claimed on {schema}.messages (queue, claim) where claim is not null;
@@ -119,7 +121,8 @@ declare
     chore_limit constant integer := 2000;
     chores integer := 0;
     candidate record;
-    chosen tid[] := '{}';
+    chosen tid[];
+    is_plain boolean;
     next_due timestamptz;
     -- A crash of the server may undo a claim. Its acknowledgement then fails, and nothing is lost.
     ignored text := set_config('synchronous_commit', 'off', true);
@@ -139,6 +142,20 @@ begin
         perform {schema}.unpark_head(source, candidate.group_key);
     end loop;
 
+    -- Usually the first messages can be taken as they are.
+    select array_agg(ctid), bool_and(group_key is null and (expires_at > now()) is not false)
+        and sum(octet_length(headers) + octet_length(body)) <= most_bytes
+    into chosen, is_plain from (
+        select ctid, group_key, expires_at, headers, body from {schema}.messages
+        where queue = source and claim is null and due_at is null and not is_parked
+        order by priority desc, id limit most) first;
+    if is_plain is not false then
+        update {schema}.messages set claimant = owner, claim = token, deliveries = deliveries + 1
+        where ctid = any (chosen);
+        return extract(epoch from next_due - clock_timestamp());
+    end if;
+
+    chosen := '{}';
     for candidate in
         select ctid, id, group_key, expires_at, octet_length(headers) + octet_length(body) as size
         from {schema}.messages where queue = source and claim is null and due_at is null and not is_parked

@@ -490,3 +490,19 @@ async fn a_large_transaction_goes_out_early_yet_stays_all_or_nothing() {
     }
     assert_eq!(urls.messages().await, 3);
 }
+
+#[tokio::test]
+async fn a_busy_queue_is_vacuumed_without_waiting_for_autovacuum() {
+    let (_, rig) = rig().await;
+    send(&rig, "busy", std::iter::repeat_n(Message::text(""), 50_001)).await;
+    let mut consumer = rig.mq.consume("busy").await.unwrap();
+    while let batch @ [_, ..] = &waiting(&mut consumer).await[..] {
+        consumer.acknowledge(batch).await.unwrap();
+    }
+    let vacuums = "select vacuum_count from pg_stat_user_tables where relname = 'messages'";
+    eventually("a vacuum", async || {
+        let vacuums = sqlx::query_scalar::<_, i64>(vacuums);
+        vacuums.fetch_one(rig.db.pool()).await.unwrap() == 1
+    })
+    .await;
+}

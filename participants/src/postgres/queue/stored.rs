@@ -106,8 +106,16 @@ pub fn decode(headers: &[u8], body: Vec<u8>) -> Result<Message, handfast_coordin
 
 /// Reads a row with the columns `id`, `headers` and `body`.
 pub(super) fn read(row: &PgRow) -> Result<Message, ResourceError> {
-    let (id, headers): (i64, Vec<u8>) = (row.try_get("id")?, row.try_get("headers")?);
-    decode(&headers, row.try_get("body")?).map_err(|error| {
+    let id: i64 = row.try_get("id")?;
+    // sqlx's own reading of hex would take a sixth of a consumer's time.
+    let bytes = |column| -> Result<_, handfast_coordinator::BoxError> {
+        let text: &str = row.try_get_unchecked(column)?;
+        Ok(hex::decode(
+            text.strip_prefix("\\x").ok_or("bytea_output must be hex")?,
+        )?)
+    };
+    let read = || decode(&bytes("headers")?, bytes("body")?);
+    read().map_err(|error| {
         ResourceError::setup(format!(
             "the row of messages with id {id} is malformed: {error}"
         ))
