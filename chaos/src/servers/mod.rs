@@ -4,6 +4,7 @@
 //! None belongs to a tokio runtime, so tests can share one through a `static`.
 
 mod activemq;
+mod certificate;
 mod mysql;
 mod nats;
 mod pgbouncer;

@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use tokio::sync::OnceCell;
 
 use super::process::{Process, find_program, random_word};
@@ -13,16 +15,29 @@ pub struct Nats {
 impl Nats {
     /// Creates a server and waits until it accepts connections.
     pub async fn start() -> Result<Self> {
+        Self::create(false).await
+    }
+
+    /// [`Nats::start`], for a server that requires TLS.
+    pub async fn start_with_tls() -> Result<Self> {
+        Self::create(true).await
+    }
+
+    async fn create(has_tls: bool) -> Result<Self> {
         let server = Self {
             process: Process::new("nats")?,
             password: format!("p{}", random_word()),
         };
         let (port, password) = (server.process.port(), &server.password);
-        let settings = format!(
+        let mut settings = format!(
             "listen: \"127.0.0.1:{port}\"\n\
              jetstream {{ store_dir: \"data\" }}\n\
              authorization {{ user: admin, password: \"{password}\", timeout: 60 }}\n"
         );
+        if has_tls {
+            server.process.make_certificate().await?;
+            settings += "tls { cert_file: \"tls.pem\", key_file: \"tls.pem\", timeout: 60 }\n";
+        }
         server.process.write("nats.conf", settings)?;
         server.restart().await?;
         Ok(server)
@@ -41,6 +56,11 @@ impl Nats {
             self.password,
             self.process.port()
         )
+    }
+
+    /// A PEM file with the server's certificate, which clients must trust for TLS.
+    pub fn certificate(&self) -> PathBuf {
+        self.process.certificate()
     }
 
     /// The loopback port, which stays the same across restarts.

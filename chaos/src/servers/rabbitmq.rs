@@ -18,6 +18,7 @@ pub struct RabbitMq {
     process: Process,
     port_mapper: Process,
     distribution: Port,
+    tls: Port,
     password: String,
 }
 
@@ -28,6 +29,7 @@ impl RabbitMq {
             process: Process::new("rabbitmq")?,
             port_mapper: Process::new("epmd")?,
             distribution: Port::reserve()?,
+            tls: Port::reserve()?,
             password: format!("p{}", random_word()),
         };
         let mapper = &server.port_mapper;
@@ -40,8 +42,15 @@ impl RabbitMq {
         epmd.args(["-address", "127.0.0.1", "-port", &mapper.port().to_string()]);
         mapper.start(&mut epmd, || mapper.is_listening()).await?;
         let (port, password) = (server.process.port(), &server.password);
+        server.process.make_certificate().await?;
+        let (tls_port, certificate) = (server.tls.number(), server.certificate());
+        let certificate = certificate.display();
         let settings = format!(
             "listeners.tcp.1 = 127.0.0.1:{port}\n\
+             listeners.ssl.1 = 127.0.0.1:{tls_port}\n\
+             ssl_options.certfile = {certificate}\n\
+             ssl_options.keyfile = {certificate}\n\
+             ssl_options.verify = verify_none\n\
              default_user = admin\n\
              default_pass = {password}\n\
              log.console = true\n\
@@ -66,6 +75,20 @@ impl RabbitMq {
             self.password,
             self.process.port()
         )
+    }
+
+    /// The URL of its TLS port.
+    pub fn tls_url(&self) -> String {
+        format!(
+            "amqps://admin:{}@127.0.0.1:{}",
+            self.password,
+            self.tls.number()
+        )
+    }
+
+    /// A PEM file with the server's certificate, which clients must trust for TLS.
+    pub fn certificate(&self) -> PathBuf {
+        self.process.certificate()
     }
 
     /// The loopback port, which stays the same across restarts.

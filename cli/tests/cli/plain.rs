@@ -110,3 +110,40 @@ async fn the_doctor_shows_both_windows_and_warns_of_a_short_history() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn tls_works_with_a_trusted_certificate_and_with_no_other() {
+    let (rabbitmq, nats) = tokio::try_join!(RabbitMq::shared(), Nats::start_with_tls()).unwrap();
+    let servers = [
+        (
+            rabbitmq.tls_url(),
+            rabbitmq.certificate(),
+            nats.certificate(),
+        ),
+        (
+            nats.url() + "?tls=true",
+            nats.certificate(),
+            rabbitmq.certificate(),
+        ),
+    ];
+    for (url, own, other) in servers {
+        let project = Project::new().await;
+        project.configure(format!("log = '${{URL}}'\n[resources]\nmq = '{url}'\n"));
+        project.write("lines", "secret");
+        let run = async |arguments, roots| {
+            let mut command = project.command(arguments);
+            let output = command.env("SSL_CERT_FILE", roots).output().await.unwrap();
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+        };
+        run("send mq/private lines", &own).await;
+        let refusal = run("receive mq/private --until-empty", &other).await;
+        assert!(
+            refusal.contains("certificate") && !refusal.contains("secret"),
+            "{refusal}"
+        );
+        assert_eq!(
+            run("receive mq/private --until-empty", &own).await,
+            "secret\n"
+        );
+    }
+}

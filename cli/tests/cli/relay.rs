@@ -147,14 +147,92 @@ async fn bodies_stay_text() {
         "NULL",
         " é😀 ",
     ];
-    project.send(bodies.join("\n")).await;
-    let sql = "insert into raw (body) values ($1) returning position; ";
+    execute(&pool, "alter table raw add found text").await;
+    // The first two are planned once for a batch, and the others for each body.
+    for sql in [
+        "INSERT into raw (body, found) select $1, (select max(found) from raw where $1 <> '') -- $$",
+        "insert into raw (body) values ($1);",
+        "insert into raw (body) values ($1); -- end loop",
+        "insert into raw (body) values ($1) returning position; ",
+        "with new as (insert into raw (body) values ($1)) select 1",
+    ] {
+        project.send(bodies.join("\n")).await;
+        relay(&project, "mq/in --until-empty", sql)
+            .succeeds()
+            .await
+            .unwrap();
+        let taken =
+            "with gone as (delete from raw returning *) select body from gone order by position";
+        let stored = sqlx::query_scalar::<_, String>(taken);
+        assert_eq!(stored.fetch_all(&pool).await.unwrap(), bodies, "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn each_run_of_the_statement_sees_the_earlier_ones_of_its_batch() {
+    let (project, pool) = usual().await;
+    project.send(numbers(20)).await;
+    let sql = "insert into t (body) select to_jsonb(count(*)) from t where $1 <> ''";
     relay(&project, "mq/in --until-empty", sql)
         .succeeds()
         .await
         .unwrap();
-    let stored = sqlx::query_scalar::<_, String>("select body from raw order by position");
-    assert_eq!(stored.fetch_all(&pool).await.unwrap(), bodies);
+    assert_eq!(stored(&pool).await, numbers(20));
+}
+
+#[tokio::test]
+async fn once_it_is_under_way_the_broker_prepares_while_the_statement_runs() {
+    let server = Postgres::start().await.unwrap();
+    let (project, db) = (Project::new().await, server.fresh_database().await.unwrap());
+    let mq = server.fresh_database().await.unwrap();
+    project.configure(format!(
+        "log = '{db}'\n[resources]\ndb = '{db}'\nmq = '{mq}'"
+    ));
+    let pool = with_table(&db).await;
+    let wait = "create function after_prepare(body text) returns jsonb language plpgsql as $$ begin
+        while body = '30' and not exists (select from pg_prepared_xacts where prepared > now()) loop
+            perform pg_sleep(0.01);
+        end loop;
+        return body; end $$";
+    execute(&pool, wait).await;
+    project.send(numbers(40)).await;
+    let sql = "insert into t (body) values (after_prepare($1))";
+    let mut relay = relay(&project, "mq/in --batch 1 --until-empty", sql);
+    relay.succeeds().await.unwrap();
+    assert_eq!(stored(&pool).await, numbers(40));
+}
+
+#[tokio::test]
+async fn a_body_that_is_refused_after_the_broker_has_prepared_is_dead_lettered_as_any_other() {
+    let mut brokers = ActiveMq::shared_urls().await.unwrap();
+    brokers.push(database().await);
+    for (mq, has_own_log) in brokers.iter().flat_map(|mq| [(mq, false), (mq, true)]) {
+        let project = Project::new().await;
+        let db = if has_own_log {
+            database().await
+        } else {
+            project.url.clone()
+        };
+        configure(&project, &db, mq);
+        let (pool, queue) = (with_table(&db).await, format!("q{}", rand::random::<u32>()));
+        let lines = numbers(150).replace("\n80\n", "\n-1\n80\n");
+        project
+            .run(&format!("send mq/{queue}"), lines)
+            .await
+            .succeeded();
+        let arguments = format!("mq/{queue} --to mq/{queue}.out --batch 3 --until-empty");
+        relay(&project, &arguments, INSERT)
+            .succeeds()
+            .await
+            .unwrap();
+        assert_eq!(stored(&pool).await, numbers(150));
+        assert_eq!(
+            receive(&project, &format!("{queue}.out")).await,
+            numbers(150)
+        );
+        let dead = project.run(&format!("dead list mq/{queue}"), "").await;
+        assert_eq!(dead.succeeded().matches("Refused").count(), 1);
+    }
 }
 
 #[tokio::test]

@@ -201,7 +201,7 @@ impl ActiveMq {
     /// A PEM file with the broker's certificate and its key. The broker trusts a client that
     /// presents the same.
     pub fn certificate(&self) -> PathBuf {
-        self.process.folder().join("tls.pem")
+        self.process.certificate()
     }
 
     /// The loopback port, which stays the same across restarts.
@@ -334,12 +334,7 @@ impl ActiveMq {
     }
 
     async fn make_certificate(&mut self) -> Result<()> {
-        let mut request = self.process.command("openssl");
-        request.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split(' '));
-        request.args("-keyout tls.pem -out tls.pem -subj /CN=broker".split(' '));
-        request.args(["-addext", "subjectAltName=IP:127.0.0.1"]);
-        request.args(["-addext", "basicConstraints=critical,CA:FALSE"]);
-        self.process.run(&mut request).await?;
+        self.process.make_certificate().await?;
         // The store is in a private folder, so its password protects nothing.
         let mut export = self.process.command("openssl");
         export.args("pkcs12 -export -in tls.pem -out tls.p12 -passout pass:private".split(' '));
