@@ -138,7 +138,8 @@ impl Client {
                 client
                     .publish_with_reply(pull, inbox, request.into())
                     .await?;
-                while let Some(message) = replies.next().await
+                // The server may let a pull expire without a word.
+                while let Ok(Some(message)) = tokio::time::timeout(5 * IDLE, replies.next()).await
                     && let (Some(subject), Some(headers)) = (message.reply, message.headers)
                 {
                     taken.push(Taken {

@@ -25,8 +25,6 @@ create table {schema}.messages (
     headers bytea not null,
     body bytea not null
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
--- A body is written once and read once, so compressing it costs far more than it saves.
-alter table {schema}.messages alter body set storage external;
 create index messages_ready on {schema}.messages (queue, priority desc, id)
     where claim is null and due_at is null and not is_parked;
 create index messages_claimed on {schema}.messages (queue, claim) where claim is not null;

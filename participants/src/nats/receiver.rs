@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Client, Json, failure};
 use super::convert;
@@ -168,8 +168,14 @@ impl Puller {
         let asked = connection.publish_with_reply(next, inbox, request.to_string().into());
         asked.await.map_err(failure)?;
         for _ in 0..max {
-            let reply = self.client.reply_on(&connection, replies.next()).await?;
-            let reply = reply.ok_or_else(|| failure("the connection closed"))?;
+            let reply = self.client.reply_on(&connection, replies.next());
+            // Server 2.9 says nothing of a pull that expires just as a message comes.
+            let patience = wait.map_or(Duration::MAX, |wait| wait + TIMER_SLACK);
+            let Ok(reply) = timeout(patience, reply).await else {
+                self.may_have_strays.store(true, Ordering::Relaxed);
+                break;
+            };
+            let reply = reply?.ok_or_else(|| failure("the connection closed"))?;
             let reason = reply.description.as_deref().unwrap_or_default();
             match reply.status {
                 // A publisher can set a status too, but not the subject for an acknowledgement.

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use super::station::Station;
 use super::{CALL_TIMEOUT, Resource, Wrapper};
 use crate::state::as_setup;
-use crate::state::history::{entering, looking_up};
+use crate::state::history::{entering, entering_once, looking_up};
 
 /// An acknowledgement that takes longer is given up. The message then comes again, to no effect.
 const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -122,13 +122,8 @@ impl Station {
             check_certain(delivery).map_err(named)?;
             if let Some(key) = &ticket.key {
                 // The work may be done by now, so a repeat has to fail the whole transaction.
-                tx.enlist(self.lodger().await?).await?.at_end(format!(
-                    "do $$ #variable_conflict use_column
-                     declare entered_key bytea; begin {} into entered_key; if not found then
-                         raise exception 'the message has taken effect already, through another delivery';
-                     end if; end $$",
-                    self.entering(&[key])
-                ));
+                let entry = entering_once(&self.schema, &self.scope(), key, self.resource.history);
+                tx.enlist(self.lodger().await?).await?.at_end(entry);
             }
             *ticket.entered_by.lock() = Some(tx.id());
         }

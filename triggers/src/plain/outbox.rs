@@ -24,7 +24,7 @@ const KEY: &str = "handfastSendId";
 const PRIORITY: &str = "handfastPriority";
 const GROUP: &str = "handfastGroup";
 
-const BATCH: usize = 256;
+const BATCH: usize = 1024;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a flush waits while nothing moves. A dead process's turn lapses well within it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
@@ -147,15 +147,19 @@ impl Station {
             return Ok(());
         };
         let mut moved_at = Instant::now();
-        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(50));
+        let mut last_look = Duration::ZERO;
         while first <= last {
             within(CALL_TIMEOUT, self.resource.client.ping()).await?;
             if moved_at.elapsed() > FLUSH_PATIENCE {
                 let cause = format!("no stored message was forwarded for {FLUSH_PATIENCE:?}");
                 return Err(ResourceError::unavailable(cause));
             }
-            sleep(backoff.next_pause()).await;
+            // A look reads the whole outbox, which must not take the forwarder's time.
+            sleep(backoff.next_pause().max(10 * last_look).min(RETRY_INTERVAL)).await;
+            let looked_at = Instant::now();
             let next = self.backlog().await?.map_or(i64::MAX, |(first, _)| first);
+            last_look = looked_at.elapsed();
             if std::mem::replace(&mut first, next) != next {
                 moved_at = Instant::now();
             }

@@ -105,28 +105,19 @@ impl State {
 
 /// The statement behind [`State::remember`]. `scope` is a SQL literal.
 pub(crate) fn entering(schema: &Schema, scope: &str, keys: &[&[u8]], window: Duration) -> String {
-    let window = interval(window);
-    // In order, so that batches which share keys do not deadlock.
-    format!(
-        "with given as (select distinct key, sha256(key) as hash from unnest({}) key),
-         entered as (
-             insert into {schema}.history as h
-             select {scope}, hash, clock_timestamp() + {window} from given order by hash
-             on conflict (trigger, key) do update set expires_at = excluded.expires_at
-                 where h.expires_at <= clock_timestamp()
-             returning key as hash)
-         select key from given join entered using (hash)",
-        bytea_array(keys)
-    )
+    let (keys, window) = (bytea_array(keys), interval(window));
+    format!("select {schema}.remember({scope}, {keys}, {window})")
+}
+
+/// [`entering`] one key, or failing if it is there.
+pub(crate) fn entering_once(schema: &Schema, scope: &str, key: &[u8], window: Duration) -> String {
+    let (key, window) = (bytea(key), interval(window));
+    format!("call {schema}.remember_or_fail({scope}, {key}, {window})")
 }
 
 /// A query for those of the keys that a committed transaction has entered.
 pub(crate) fn looking_up(schema: &Schema, scope: &str, keys: &[&[u8]]) -> String {
-    format!(
-        "select given from unnest({}) given, lateral (select from {schema}.history
-             where trigger = {scope} and key = sha256(given) and expires_at > now() limit 1) found",
-        bytea_array(keys)
-    )
+    format!("select {schema}.remembered({scope}, {})", bytea_array(keys))
 }
 
 fn bytea_array(keys: &[&[u8]]) -> String {

@@ -111,7 +111,7 @@ fn malformed(error: impl Into<handfast_coordinator::BoxError>) -> Error {
 }
 
 fn bytea(bytes: &[u8]) -> String {
-    format!("decode('{}', 'hex')", hex::encode(bytes))
+    format!(r"E'\\x{}'::bytea", hex::encode(bytes))
 }
 
 /// Registers the log's database as the resource `handfast.triggers`, and returns its handle.
