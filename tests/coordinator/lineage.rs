@@ -58,6 +58,20 @@ async fn a_failover_to_a_synchronous_standby_needs_no_operator() {
     urls.assert_settles_at(0).await;
 }
 
+/// The campaign met this with `--broker postgres --db log --seed 101`.
+#[tokio::test]
+async fn a_promoted_standby_that_restarts_before_it_is_reached_looks_like_a_restore() {
+    let primary = private_server().await;
+    let standby = primary.standby(Replication::Synchronous).await.unwrap();
+    let mut urls = with_log_on(&primary).await;
+    strand(&urls, 1, false).await;
+    primary.crash().await.unwrap();
+    standby.promote().await.unwrap();
+    standby.restart().await.unwrap();
+    urls.log = standby.url();
+    assert_waits_for_an_operator(&urls).await;
+}
+
 #[tokio::test]
 async fn after_an_asynchronous_failover_a_missing_row_aborts_nothing() {
     let primary = private_server().await;

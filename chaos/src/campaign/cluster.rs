@@ -238,10 +238,11 @@ impl Node {
     }
 
     /// Gives a Postgres server a synchronous standby, crashes it once `is_noticed`, and promotes
-    /// the standby in its place.
+    /// the standby in its place. No other fault strikes that until `is_accepted`.
     pub(super) async fn fail_over(
         &self,
         is_noticed: impl Future<Output = Result<()>>,
+        is_accepted: impl Future<Output = Result<()>>,
         fired: impl FnOnce(),
     ) -> Result<()> {
         let mut server = self.server.lock().await;
@@ -257,7 +258,7 @@ impl Node {
         let primary = std::mem::replace(&mut *server, Server::Postgres(standby));
         // Removing its folder can take seconds, and the proxies share this runtime.
         tokio::task::spawn_blocking(|| drop(primary));
-        Ok(())
+        is_accepted.await
     }
 
     /// Whether it is being restarted or replaced.

@@ -105,13 +105,13 @@ impl Observer {
         Ok(PgConnection::connect(&self.log).await?)
     }
 
-    /// Waits until the log has recorded that it has a synchronous standby. A failover before that
-    /// would rightly wait for an operator.
-    pub(super) async fn standby_noticed(&self) -> Result<()> {
-        let sql = "select true from handfast.log where cardinality(synchronous_standbys) > 0
+    /// Waits until the log has recorded its present timeline, with or without a synchronous standby.
+    pub(super) async fn lineage_recorded(&self, has_standby: bool) -> Result<()> {
+        let sql = "select true from handfast.log where (cardinality(synchronous_standbys) > 0) = $1
                    and timeline = left(pg_walfile_name(pg_current_wal_lsn()), 8)";
-        wait_for("the log to notice its standby", || async {
+        wait_for("the log to notice its standby or its promotion", || async {
             sqlx::query(sql)
+                .bind(has_standby)
                 .fetch_one(&mut self.at_log().await.ok()?)
                 .await
                 .ok()

@@ -25,14 +25,20 @@ pub(super) async fn strike(
     match *fault {
         Fault::Crash(role, downtime) => cluster.nodes[&role].crash(downtime, fired).await?,
         Fault::FailOver(role) => {
+            // The log rightly waits for an operator after a failover that it cannot tell from a
+            // restore: one that comes before it has seen the standby, or a restart right after.
+            let recorded = async |has_standby| match role {
+                Role::Log => observer.lineage_recorded(has_standby).await,
+                _ => Ok(()),
+            };
             let is_noticed = async {
-                if role == Role::Log {
-                    observer.standby_noticed().await?;
-                }
+                recorded(true).await?;
                 sleep(STANDBY_SERVICE).await;
                 Ok(())
             };
-            cluster.nodes[&role].fail_over(is_noticed, fired).await?
+            cluster.nodes[&role]
+                .fail_over(is_noticed, recorded(false), fired)
+                .await?
         }
         Fault::Link(member, role, fault, duration) => {
             fired_at = break_link(&cluster.nodes[&role].links[member], fault, duration).await

@@ -10,7 +10,7 @@ use sqlx::SqlStr;
 
 use super::postgres;
 
-/// The database on which a [`Relay`] runs its statement.
+/// The database on which a [`Relay`](super::Relay) runs its statement.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum RelayDatabase {
