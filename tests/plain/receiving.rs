@@ -8,10 +8,11 @@ use handfast::{
     Consumer, ConsumerOptions, Delivery, Error, ErrorKind, Message, Received, Redeliveries,
     Transaction, sqlx,
 };
-use handfast_chaos::{Proxy, eventually};
+use handfast_chaos::{PATIENCE, Proxy, eventually};
 use lapin::types::AMQPValue;
+use serde_json::json;
 
-use crate::support::{Service, on, on_both, rabbitmq, store, text_of, texts};
+use crate::support::{Service, nats, on, on_both, rabbitmq, store, text_of, texts};
 
 async fn take_one(service: &Service) -> (Consumer, Delivery) {
     let options = ConsumerOptions::default().with_prefetch(1);
@@ -305,6 +306,35 @@ async fn a_backlog_that_is_all_flagged_as_redelivered_still_runs_in_batches() {
         let transactions = sqlx::query_scalar("select count(distinct xmin::text) from t");
         let transactions: i64 = transactions.fetch_one(service.db.pool()).await.unwrap();
         assert!((32..150).contains(&transactions), "{transactions}");
+    })
+    .await;
+}
+
+/// Chaos seed 120 met such a silence after a crash of the server.
+#[tokio::test]
+async fn a_pull_that_nats_shelves_is_not_taken_for_an_outage() {
+    on(nats().await, async |service| {
+        service.create_stream(json!({})).await;
+        let stream = service.queue.replace('.', "_");
+        let name = format!("handfast:{}", service.queue.replace('.', "~"));
+        let config = json!({
+            "durable_name": name,
+            "filter_subject": service.queue,
+            "ack_policy": "explicit",
+            "max_ack_pending": 2,
+        });
+        let request = json!({ "stream_name": stream, "config": config });
+        let call = format!("CONSUMER.DURABLE.CREATE.{stream}.{name}");
+        service.ask_nats(&call, request).await;
+        service.send_texts(0..3).await;
+        service.mq.flush().await.unwrap();
+
+        let mut consumer = service.consumer().await;
+        let held = consumer.receive_batch(10, PATIENCE).await.unwrap();
+        let more = consumer.receive_batch(10, Duration::ZERO).await.unwrap();
+        assert_eq!((held.len(), more.len()), (2, 0));
+        consumer.acknowledge(&held).await.unwrap();
+        assert_eq!(service.drain().await, texts(2..3));
     })
     .await;
 }

@@ -220,9 +220,14 @@ impl Service {
         let name = self.queue.replace('.', "_");
         config["name"] = json!(name);
         config["subjects"] = json!([self.queue, format!("{}.>", self.queue)]);
-        let (client, call) = (self.nats().await, format!("$JS.API.STREAM.CREATE.{name}"));
+        self.ask_nats(&format!("STREAM.CREATE.{name}"), config)
+            .await;
+    }
+
+    pub async fn ask_nats(&self, call: &str, request: Json) {
+        let (client, request) = (self.nats().await, request.to_string().into());
         let reply = client
-            .request(call, config.to_string().into())
+            .request(format!("$JS.API.{call}"), request)
             .await
             .unwrap();
         let reply: Json = serde_json::from_slice(&reply.payload).unwrap();

@@ -4,13 +4,14 @@
 //! task tells it that each held message is still being worked on.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_nats::{StatusCode, Subject};
 use async_trait::async_trait;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use handfast_coordinator::ResourceError;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -169,9 +170,7 @@ impl Puller {
         asked.await.map_err(failure)?;
         for _ in 0..max {
             let reply = self.client.reply_on(&connection, replies.next());
-            // Server 2.9 says nothing of a pull that expires just as a message comes.
-            let patience = wait.map_or(Duration::MAX, |wait| wait + TIMER_SLACK);
-            let Ok(reply) = timeout(patience, reply).await else {
+            let Some(reply) = self.unless_silent(reply, wait).await? else {
                 self.may_have_strays.store(true, Ordering::Relaxed);
                 break;
             };
@@ -188,6 +187,26 @@ impl Puller {
             }
         }
         Ok(())
+    }
+
+    /// A server says nothing of a pull that expires just as a message comes. It also shelves one
+    /// that should not wait, if it counts messages that it cannot deliver.
+    async fn unless_silent<T>(
+        &self,
+        reply: impl Future<Output = T>,
+        wait: Option<Duration>,
+    ) -> Result<Option<T>, ResourceError> {
+        let mut reply = pin!(reply);
+        loop {
+            match timeout(wait.unwrap_or_default() + TIMER_SLACK, &mut reply).await {
+                Ok(reply) => return Ok(Some(reply)),
+                // The answer to this question comes behind a message that was merely slow.
+                Err(_) if wait.is_some() || self.info().await?["num_waiting"] != 0 => {
+                    return Ok(reply.now_or_never());
+                }
+                Err(_) => {}
+            }
+        }
     }
 
     fn deliver(self: &Arc<Self>, reply: async_nats::Message) -> Result<Arrival, ResourceError> {
