@@ -1,5 +1,6 @@
 -- The built-in broker. The functions turn sequential scans off, because a queue's statistics are
--- always stale, and because under SERIALIZABLE such a scan would conflict with every sender.
+-- always stale, and because under SERIALIZABLE such a scan would conflict with every sender. With
+-- sorting off too, a query's order picks its index.
 
 -- The queues that have had a consumer, and the durable subscriptions.
 create table {schema}.sources (
@@ -9,28 +10,28 @@ create table {schema}.sources (
 );
 create index on {schema}.sources (topic);
 
--- A message is delayed (due_at), parked behind its group's head, claimed, or else ready.
+-- Most messages have one index entry, which serves both the claim and the lease.
 create table {schema}.messages (
-    id bigint generated always as identity primary key,
+    id bigint generated always as identity,
     claimant bigint,
-    claim bigint,
+    -- The token of the claim that holds it. Or else 0 if it is ready, -1 if it is parked behind its
+    -- group's head, and -2 if it is delayed until due_at.
+    claim bigint not null,
     due_at timestamptz,
     expires_at timestamptz,
     deliveries integer not null default 0,
-    priority smallint not null,
-    is_parked boolean not null default false,
+    -- Minus the priority, since a primary key only ascends.
+    rank smallint not null,
     queue text collate "C" not null,
     group_key bytea,
     -- JSON in UTF-8, whatever the database's encoding.
     headers bytea not null,
-    body bytea not null
+    body bytea not null,
+    primary key (queue, claim, rank, id)
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
-create index messages_ready on {schema}.messages (queue, priority desc, id)
-    where claim is null and due_at is null and not is_parked;
-create index messages_claimed on {schema}.messages (queue, claim) where claim is not null;
 create index messages_delayed on {schema}.messages (queue, due_at) where due_at is not null;
 -- A group's first entry is its head: the message in flight, or else the oldest.
-create index messages_grouped on {schema}.messages (queue, group_key, (claim is null), id)
+create index messages_grouped on {schema}.messages (queue, group_key, (claim <= 0), id)
     where group_key is not null and due_at is null;
 
 -- Groups whose head has gone. A branch only inserts here, which conflicts with nothing; the next
@@ -54,18 +55,22 @@ begin
     perform pg_advisory_xact_lock(hashtextextended('{schema}' || source, 0));
 end $$;
 
--- Sends messages. Binary values are base64; times are in milliseconds.
+-- Sends messages. `packed` has each one's headers and body, end to end, since long values are slow
+-- to parse in an array. Binary values are base64, times are in milliseconds, and an array that is
+-- short ends in nulls.
 create function {schema}.send(
     destinations text[], priorities smallint[], group_keys text[], delays bigint[], expiries bigint[],
-    all_headers text[], bodies text[]
+    starts integer[], header_sizes integer[], body_sizes integer[], packed text
 ) returns xid8 language plpgsql set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+declare
+    bytes bytea := decode(packed, 'base64');
 begin
-    insert into {schema}.messages (queue, priority, group_key, due_at, expires_at, headers, body)
-    select target.queue, m.priority, decode(m.group_key, 'base64'),
+    insert into {schema}.messages (queue, claim, rank, group_key, due_at, expires_at, headers, body)
+    select target.queue, case when m.delay is null then 0 else -2 end, -m.priority, decode(m.group_key, 'base64'),
         clock_timestamp() + m.delay * interval '1 ms', to_timestamp(m.expiry / 1000.0),
-        decode(m.headers, 'base64'), decode(m.body, 'base64')
-    from unnest(destinations, priorities, group_keys, delays, expiries, all_headers, bodies)
-        with ordinality m (destination, priority, group_key, delay, expiry, headers, body, place),
+        substr(bytes, m.start + 1, m.header_size), substr(bytes, m.start + m.header_size + 1, m.body_size)
+    from unnest(destinations, priorities, group_keys, delays, expiries, starts, header_sizes, body_sizes)
+        with ordinality m (destination, priority, group_key, delay, expiry, start, header_size, body_size, place),
     lateral (
         select m.destination where m.destination not like 'topic:%'
         union all
@@ -101,10 +106,10 @@ create function {schema}.unpark_head(source text, key bytea) returns bigint lang
 declare
     head record;
 begin
-    select ctid, id, is_parked into head from {schema}.messages
-    where queue = source and group_key = key and due_at is null order by claim is null, id limit 1;
-    if head.is_parked then
-        update {schema}.messages set is_parked = false where ctid = head.ctid;
+    select ctid, id, claim into head from {schema}.messages
+    where queue = source and group_key = key and due_at is null order by claim <= 0, id limit 1;
+    if head.claim = -1 then
+        update {schema}.messages set claim = 0 where ctid = head.ctid;
     end if;
     return head.id;
 end $$;
@@ -112,8 +117,8 @@ end $$;
 -- Claims and counts up to `most` messages. Returns the seconds after which another call could
 -- find more without any message being sent, or null.
 create function {schema}.claim(source text, owner bigint, token bigint, most integer, most_bytes bigint, is_exclusive boolean)
-returns double precision language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off
-set plan_cache_mode = force_generic_plan as $$
+returns double precision language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
+set jit = off set plan_cache_mode = force_generic_plan as $$
 declare
     -- Bounds the parking, expiring and promoting that one call does.
     chore_limit constant integer := 2000;
@@ -126,13 +131,14 @@ declare
     ignored text := set_config('synchronous_commit', 'off', true);
 begin
     perform {schema}.lock_queue(source);
-    if is_exclusive and exists (select from {schema}.messages where queue = source and claim is not null) then
+    if is_exclusive and exists (select from {schema}.messages where queue = source and claim > 0) then
         return null;
     end if;
 
-    select min(due_at) into next_due from {schema}.messages where queue = source and due_at is not null;
+    select due_at into next_due from {schema}.messages where queue = source and due_at is not null
+    order by due_at limit 1;
     if next_due <= now() then
-        update {schema}.messages set due_at = null where ctid = any (array(
+        update {schema}.messages set due_at = null, claim = 0 where ctid = any (array(
             select ctid from {schema}.messages where queue = source and due_at <= now()
             order by due_at limit chore_limit));
     end if;
@@ -145,8 +151,7 @@ begin
         and sum(octet_length(headers) + octet_length(body)) <= most_bytes
     into chosen, is_plain from (
         select ctid, group_key, expires_at, headers, body from {schema}.messages
-        where queue = source and claim is null and due_at is null and not is_parked
-        order by priority desc, id limit most) first;
+        where queue = source and claim = 0 order by rank, id limit most) first;
     if is_plain is not false then
         update {schema}.messages set claimant = owner, claim = token, deliveries = deliveries + 1
         where ctid = any (chosen);
@@ -156,8 +161,7 @@ begin
     chosen := '{}';
     for candidate in
         select ctid, id, group_key, expires_at, octet_length(headers) + octet_length(body) as size
-        from {schema}.messages where queue = source and claim is null and due_at is null and not is_parked
-        order by priority desc, id
+        from {schema}.messages where queue = source and claim = 0 order by rank, id
     loop
         if candidate.expires_at <= now() then
             chores := chores + 1;
@@ -165,9 +169,9 @@ begin
             insert into {schema}.vacated_groups (queue, group_key)
             select source, candidate.group_key where candidate.group_key is not null;
         elsif candidate.group_key is not null and {schema}.unpark_head(source, candidate.group_key) <> candidate.id then
-            -- Out of the ready index, a long group is passed over once, not by every claim.
+            -- So a long group is passed over once, and not by every claim.
             chores := chores + 1;
-            update {schema}.messages set is_parked = true where ctid = candidate.ctid;
+            update {schema}.messages set claim = -1 where ctid = candidate.ctid;
         else
             chosen := chosen || candidate.ctid;
             most_bytes := most_bytes - candidate.size;
@@ -193,7 +197,7 @@ language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set
 set plan_cache_mode = force_generic_plan as $$
 begin
     return query select m.id, m.ctid::text, m.deliveries, m.headers, m.body from {schema}.messages m
-    where m.queue = source and m.claim = token order by m.priority desc, m.id;
+    where m.queue = source and m.claim = token order by m.rank, m.id;
 end $$;
 
 -- Renews a process's lease, and returns to their queues the messages that it no longer holds and
@@ -212,11 +216,11 @@ begin
         select id from {schema}.claimants where expires_at < now() for update skip locked));
     return query
     with returned as (
-        update {schema}.messages set claimant = null, claim = null, deliveries = deliveries
+        update {schema}.messages set claimant = null, claim = 0, deliveries = deliveries
             - ((id, claim) in (select * from unnest(uncounted_ids, uncounted_tokens)))::integer
         where ctid = any (array(
             select ctid from {schema}.messages
-            where claim is not null and case
+            where queue = any (array(select queue from {schema}.sources)) and claim > 0 and case
                 when claimant = owner then claim < next_token and claim <> all (pending_tokens)
                     and (id, claim) not in (select * from unnest(held_ids, held_tokens))
                 else claimant not in (select id from {schema}.claimants where expires_at >= now()) end
@@ -226,11 +230,8 @@ begin
     select distinct queue::text collate "default" from returned;
 end $$;
 
--- The messages of a queue that are not delayed, through the indexes that between them cover all.
+-- The messages of a queue that are not delayed.
 create function {schema}.undelayed(source text) returns setof {schema}.messages language sql stable as $$
-    select * from {schema}.messages where queue = source and claim is null and due_at is null and not is_parked
-    union all select * from {schema}.messages where queue = source and claim is not null
-    union all select * from {schema}.messages
-        where queue = source and group_key is not null and due_at is null and is_parked
-    union all select * from {schema}.messages where queue = source and due_at <= now()
+    select * from {schema}.messages where queue = source and claim > -2
+    union all select * from {schema}.messages where queue = source and claim = -2 and due_at <= now()
 $$;

@@ -376,7 +376,7 @@ async fn a_claim_whose_reply_is_lost_or_whose_caller_leaves_strands_nothing() {
         consumer.receive().await.unwrap_err().kind(),
         ErrorKind::Unavailable
     );
-    let claimed = "select count(*) from handfast.messages where claim is not null";
+    let claimed = "select count(*) from handfast.messages where claim > 0";
     eventually("the claim to be returned", async || {
         number(&urls.mq, claimed).await == 0
     })
@@ -505,4 +505,35 @@ async fn a_busy_queue_is_vacuumed_without_waiting_for_autovacuum() {
         vacuums.fetch_one(rig.db.pool()).await.unwrap() == 1
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_claim_reads_no_more_of_a_backlog_than_it_takes_whatever_the_statistics_say() {
+    for is_analyzed_when_full in [false, true] {
+        let (_, rig) = rig().await;
+        let _consumer = rig.mq.consume("q").await.unwrap();
+        let mut connection = rig.db.pool().acquire().await.unwrap().detach();
+        let settle = "alter table handfast.messages set (autovacuum_enabled = false);
+                      analyze handfast.messages";
+        connection.execute(settle).await.unwrap();
+        let backlog = numbered(6000).enumerate().map(|(n, message)| match n % 3 {
+            0 => message.with_delay(Duration::from_secs(3600)),
+            1 => message.with_group(n.to_string()),
+            _ => message,
+        });
+        send(&rig, "q", backlog).await;
+        if is_analyzed_when_full {
+            connection.execute(settle).await.unwrap();
+        }
+        let mut tx = connection.begin().await.unwrap();
+        let claim = "select handfast.claim('q', 1, 1, 10, 1000000, true);
+                     select handfast.renew_claims(1, '1 min', 1, '{}', '{}', '{}', '{}', '{}')";
+        tx.execute(claim).await.unwrap();
+        let taken = sqlx::query_scalar("select count(*) from handfast.claimed('q', 1)");
+        let taken: i64 = taken.fetch_one(&mut *tx).await.unwrap();
+        let read = "select sum(pg_stat_get_xact_tuples_returned(oid))::bigint from pg_class
+                    where relnamespace = 'handfast'::regnamespace and relname like 'messages%'";
+        let read: i64 = sqlx::query_scalar(read).fetch_one(&mut *tx).await.unwrap();
+        assert!(taken == 10 && (10..200).contains(&read), "{taken}, {read}");
+    }
 }

@@ -44,7 +44,7 @@ struct Book {
 impl Claims {
     pub(super) fn new(options: &PgConnectOptions) -> Self {
         Self {
-            claimant: rand::random_range(0..1 << 62),
+            claimant: rand::random_range(1..1 << 62),
             connection: Connections::new(options, 1),
             book: Mutex::default(),
             given_back: Notify::new(),

@@ -1,15 +1,14 @@
 //! The sends and acknowledgements that a branch has yet to write.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{Display, Write};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use handfast_coordinator::ResourceError;
 use handfast_coordinator::postgres::{Schema, bigint_array};
 
+use super::Queues;
 use super::claims::Claim;
-use super::{Queues, stored};
+use super::sends::{ArrayLiteral, Sends};
 use crate::postgres::script::{Script, XID};
 use crate::transport::Receipt;
 use crate::{Delivery, Destination, Message};
@@ -19,8 +18,7 @@ const BUFFER_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(in crate::postgres) struct Mail {
-    /// The arguments of the SQL function `send`, one element for each message.
-    columns: [ArrayLiteral; 7],
+    sends: Sends,
     /// By row, so that acknowledging twice is acknowledging once.
     acknowledged: BTreeMap<(i64, i64), Delivery>,
     /// The queues and topics whose consumers have more to do after the commit.
@@ -59,35 +57,11 @@ impl Mail {
                 "the built-in broker has no temporary destinations",
             ));
         }
-        let (headers, body) = stored::encode(message).map_err(ResourceError::permanent)?;
-        let [
-            destinations,
-            priorities,
-            groups,
-            delays,
-            expiries,
-            all_headers,
-            bodies,
-        ] = &mut self.columns;
-        destinations.push(Some(to));
-        priorities.push(Some(message.priority));
-        groups.push_bytes(message.group.as_deref().map(str::as_bytes));
-        delays.push(
-            message
-                .delay
-                .filter(|delay| !delay.is_zero())
-                .map(|delay| delay.as_millis()),
-        );
-        expiries.push(message.expires_at.map(stored::expiry_millis));
-        all_headers.push_bytes(Some(&headers));
-        bodies.push_bytes(Some(&body));
+        self.sends
+            .push(to, message)
+            .map_err(ResourceError::permanent)?;
         self.to_wake.insert(to.to_string());
-        Ok(self
-            .columns
-            .iter()
-            .map(|column| column.0.len())
-            .sum::<usize>()
-            > BUFFER_BYTES)
+        Ok(self.sends.size() > BUFFER_BYTES)
     }
 
     pub(in crate::postgres) fn acknowledge(
@@ -118,10 +92,8 @@ impl Mail {
         for (queues, mail) in &mut self.lodgers {
             mail.write_sends(&queues.schema, script);
         }
-        if !self.columns[0].0.is_empty() {
-            let arguments = std::mem::take(&mut self.columns)
-                .map(ArrayLiteral::finish)
-                .join(",");
+        if self.sends.size() > 0 {
+            let arguments = std::mem::take(&mut self.sends).into_arguments();
             script.push(&format!("select {schema}.send({arguments})::text as {XID}"));
         }
     }
@@ -168,28 +140,5 @@ impl Mail {
 
     fn claims(&self) -> impl Iterator<Item = &Claim> {
         self.acknowledged.values().filter_map(Delivery::receipt)
-    }
-}
-
-/// The elements of an array literal. They need no escaping: they are numbers, base64, and names
-/// that have been validated.
-#[derive(Default)]
-struct ArrayLiteral(String);
-
-impl ArrayLiteral {
-    fn push(&mut self, element: Option<impl Display>) {
-        // Writing to a string cannot fail.
-        let _ = match element {
-            Some(element) => write!(self.0, ",\"{element}\""),
-            None => self.0.write_str(",null"),
-        };
-    }
-
-    fn push_bytes(&mut self, element: Option<&[u8]>) {
-        self.push(element.map(|bytes| BASE64_STANDARD.encode(bytes)));
-    }
-
-    fn finish(self) -> String {
-        format!("'{{{}}}'", self.0.trim_start_matches(','))
     }
 }

@@ -7,6 +7,7 @@
 mod claims;
 mod mail;
 mod receiver;
+mod sends;
 pub mod stored;
 mod sweeper;
 mod wakeups;
