@@ -221,6 +221,24 @@ async fn a_role_that_cannot_write_the_log_prepares_and_a_set_role_does_not_stran
     );
 }
 
+#[tokio::test]
+async fn a_busy_lane_gives_up_the_last_connection_to_whoever_waits_for_it() {
+    let urls = Urls::new(Path::OnePhase).await;
+    let rig = urls.start_with(1, |builder| builder).await;
+    let lane = rig.coordinator.lane(Options::default());
+    let step = async |n| {
+        let tx = lane.begin().unwrap();
+        rig.write(&tx, n).await.unwrap();
+        lane.expect_more();
+        tx.commit().await.unwrap();
+    };
+    step(1).await;
+    tokio::select! {
+        placed = rig.place(0) => placed.unwrap(),
+        () = async { for n in 2..i32::MAX { step(n).await } } => unreachable!(),
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn thousands_of_commits_on_a_pool_of_two_leak_nothing_and_the_log_shrinks_back() {
     for path in PATHS {

@@ -86,8 +86,7 @@ impl PgBranch {
         mut script: Script,
         end: &str,
     ) -> Result<Answer, (Failure, bool)> {
-        let is_chained =
-            matches!(&channel, Channel::Link(link) if link.should_chain(&self.context));
+        let is_chained = matches!(&channel, Channel::Link(link) if link.should_chain(&self.context, &self.server.pool));
         let (before, after) = match &channel {
             Channel::Link(link) => link.around_end(is_chained),
             Channel::Own(_) => (None, ""),

@@ -12,13 +12,15 @@ use handfast_coordinator::postgres::literal;
 use handfast_coordinator::{ErrorKind, ResourceError};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgTransactionManager;
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, SqlSafeStr};
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 
 use super::server::{Profile, Server};
 
 /// How long a busy worker keeps its connection before others get a turn at the pool.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
+/// The same while the pool has one to spare, so that it can still retire old connections.
+const LONGEST_UNCONTESTED_HOLD: Duration = Duration::from_secs(2);
 /// A rollback takes longer only if an abandoned query is still running.
 const ROLLBACK_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -109,9 +111,14 @@ impl Link {
     }
 
     /// Whether the worker's next transaction should have this connection.
-    pub(super) fn should_chain(&self, context: &BranchContext) -> bool {
+    pub(super) fn should_chain(&self, context: &BranchContext, pool: &PgPool) -> bool {
+        let has_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
+        let longest = match has_spare && !pool.is_closed() {
+            true => LONGEST_UNCONTESTED_HOLD,
+            false => LONGEST_HOLD,
+        };
         context.keep.as_ref().is_some_and(|keep| keep.is_wanted())
-            && self.acquired_at.elapsed() < LONGEST_HOLD
+            && self.acquired_at.elapsed() < longest
     }
 
     /// What goes before and after the statement that ends the transaction. A new one is always
