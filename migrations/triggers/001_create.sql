@@ -79,7 +79,7 @@ create function {schema}.arrive(
     its_body bytea
 ) returns table (outcome text, document_type text, resource text, source text, history_key bytea,
                  headers bytea, body bytea)
-language plpgsql as $$
+language plpgsql set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 declare
     the_join {schema}.joins;
     present text[];

@@ -170,14 +170,19 @@ async fn bodies_stay_text() {
 
 #[tokio::test]
 async fn each_run_of_the_statement_sees_the_earlier_ones_of_its_batch() {
-    let (project, pool) = usual().await;
-    project.send(numbers(20)).await;
-    let sql = "insert into t (body) select to_jsonb(count(*)) from t where $1 <> ''";
-    relay(&project, "mq/in --until-empty", sql)
-        .succeeds()
-        .await
-        .unwrap();
-    assert_eq!(stored(&pool).await, numbers(20));
+    // Large bodies are bound one by one.
+    for padding in [0, 20_000] {
+        let (project, pool) = usual().await;
+        let padded = format!("{}x\n", " ".repeat(padding));
+        project.send(numbers(20).replace('\n', &padded)).await;
+        let sql = "insert into t (body) select to_jsonb(count(*)) from t \
+                   having count(*) = rtrim($1, ' x')::int";
+        relay(&project, "mq/in --until-empty", sql)
+            .succeeds()
+            .await
+            .unwrap();
+        assert_eq!(stored(&pool).await, numbers(20));
+    }
 }
 
 #[tokio::test]

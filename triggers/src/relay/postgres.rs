@@ -7,32 +7,43 @@ use handfast_coordinator::postgres::literal;
 use handfast_participants::PgGuard;
 use sqlx::postgres::PgArguments;
 use sqlx::query::Query;
-use sqlx::{AssertSqlSafe, Executor, PgConnection, Postgres, SqlStr};
+use sqlx::{AssertSqlSafe, Executor, PgConnection, Postgres, SqlSafeStr, SqlStr};
 
 const STAGE: &str = "select set_config('handfast.relay_bodies', $1::text, true) is null";
 
+/// Staging a body of this size takes the server about as long as a round trip would.
+const LARGE_BODY: usize = 16 << 10;
+
 /// The queries for one batch. They own their bodies.
 pub(super) struct Batch {
-    first: Query<'static, Postgres, PgArguments>,
+    queries: Vec<Query<'static, Postgres, PgArguments>>,
     block: Option<String>,
 }
 
 impl Batch {
     pub(super) fn new(connection: &PgGuard<'_>, statement: &SqlStr, bodies: &[&str]) -> Self {
-        let (first, block) = match bodies {
-            [body] => (sqlx::query(statement.clone()).bind(body), None),
-            _ => (
-                sqlx::query(STAGE).bind(bodies),
-                Some(block(statement.as_str())),
-            ),
-        };
         // A prepared statement saves a round trip, but a pooler may not carry it.
-        let first = first.persistent(connection.has_own_session());
-        Self { first, block }
+        let query = |sql| sqlx::query(sql).persistent(connection.has_own_session());
+        let bytes: usize = bodies.iter().map(|body| body.len()).sum();
+        if bodies.len() == 1 || bytes >= bodies.len() * LARGE_BODY {
+            let queries = bodies
+                .iter()
+                .map(|body| query(statement.clone()).bind(body));
+            return Self {
+                queries: queries.collect(),
+                block: None,
+            };
+        }
+        Self {
+            queries: vec![query(STAGE.into_sql_str()).bind(bodies)],
+            block: Some(block(statement.as_str())),
+        }
     }
 
     pub(super) async fn run(self, connection: &mut PgConnection) -> Result<(), sqlx::Error> {
-        connection.execute(self.first).await?;
+        for query in self.queries {
+            connection.execute(query).await?;
+        }
         if let Some(block) = self.block {
             connection
                 .execute(sqlx::raw_sql(AssertSqlSafe(block)))

@@ -23,41 +23,48 @@ pub(crate) enum Arrival {
 }
 
 impl State {
+    /// Lets the parts arrive in turn, in one round trip, and answers for each.
     pub(crate) async fn arrive(
         &self,
         tx: &Transaction,
         join: &str,
         types: &[Arc<str>],
         timeout: Duration,
-        part: &Part,
-    ) -> Result<Arrival, Error> {
-        let activation = part.message.envelope.activation.as_deref();
-        let (headers, body) = stored::encode(&part.message).map_err(malformed)?;
-        let arguments = [
-            self.trigger_literal(),
-            literal(join),
-            format!("sha256({})", bytea(activation.unwrap_or("").as_bytes())),
-            interval(timeout),
-            text_array(types),
-            literal(&part.document_type),
-            literal(&part.resource),
-            literal(&part.source.to_string()),
-            part.history_key.as_deref().map_or("null".into(), bytea),
-            bytea(&headers),
-            bytea(&body),
-        ];
-        let sql = format!(
-            "select * from {}.arrive({})",
-            self.schema,
-            arguments.join(",")
-        );
-        let rows = self.inside(tx, sql).await?;
-        let outcome = rows.first().map(|row| row.try_get("outcome")).transpose();
-        Ok(match outcome.map_err(malformed)? {
-            Some("waiting") => Arrival::Waiting,
-            Some("repeated") => Arrival::Repeated,
-            _ => Arrival::Complete(read_parts(&rows)?),
-        })
+        parts: &[&Part],
+    ) -> Result<Vec<Arrival>, Error> {
+        let mut calls = Vec::new();
+        for (place, part) in parts.iter().enumerate() {
+            let activation = part.message.envelope.activation.as_deref();
+            let (headers, body) = stored::encode(&part.message).map_err(malformed)?;
+            let arguments = [
+                self.trigger_literal(),
+                literal(join),
+                format!("sha256({})", bytea(activation.unwrap_or("").as_bytes())),
+                interval(timeout),
+                text_array(types),
+                literal(&part.document_type),
+                literal(&part.resource),
+                literal(&part.source.to_string()),
+                part.history_key.as_deref().map_or("null".into(), bytea),
+                bytea(&headers),
+                bytea(&body),
+            ];
+            let (schema, arguments) = (&self.schema, arguments.join(","));
+            calls.push(format!(
+                "select {place} as place, * from {schema}.arrive({arguments});"
+            ));
+        }
+        let rows = self.inside(tx, calls.concat()).await?;
+        let place_of = |row: &PgRow| row.try_get::<i32, _>("place").ok();
+        let answers = rows.chunk_by(|one, next| place_of(one) == place_of(next));
+        let read = |rows: &[PgRow]| {
+            Ok(match rows[0].try_get("outcome").map_err(malformed)? {
+                "waiting" => Arrival::Waiting,
+                "repeated" => Arrival::Repeated,
+                _ => Arrival::Complete(read_parts(rows)?),
+            })
+        };
+        answers.map(read).collect()
     }
 
     pub(crate) async fn has_expired_joins(&self) -> Result<bool, Error> {

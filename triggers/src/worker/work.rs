@@ -167,35 +167,43 @@ impl Work<'_> {
         }
         // Rows are locked in one order, so that batches which share joins do not deadlock.
         joining.sort_by_key(|&(_, item)| (item.route, item.activation()));
-        for (at, item) in joining {
-            admissions[at] = self
-                .join(item)
-                .await
-                .map_err(|fault| Blamed::on(at, fault))?;
+        for run in joining.chunk_by(|(_, one), (_, next)| one.route == next.route) {
+            let (places, items): (Vec<_>, Vec<_>) = run.iter().copied().unzip();
+            let answers = self.join(&items).await.map_err(|error| match places[..] {
+                [culprit] => Blamed::on(culprit, error.into()),
+                _ => error.into(),
+            })?;
+            for (at, admission) in places.into_iter().zip(answers) {
+                admissions[at] = admission;
+            }
         }
         Ok(admissions)
     }
 
-    async fn join(&self, item: &Item) -> Result<Admission, Fault> {
-        let Some(route) = item.route else {
-            return Ok(Admission::Discarded);
+    /// Answers for each of some items that meet the same condition, in one round trip.
+    async fn join(&self, items: &[&Item]) -> Result<Vec<Admission>, Error> {
+        let Some(route) = items[0].route else {
+            return Ok(items.iter().map(|_| Admission::Discarded).collect());
         };
         let (state, (condition, _)) = (&self.runtime.state, &self.runtime.settings.routes[route]);
+        let run = |item| Admission::Run(joined(item, Vec::new()));
         Ok(match &condition.join {
-            Join::Any => Admission::Run(joined(item, Vec::new())),
+            Join::Any => items.iter().copied().map(run).collect(),
             Join::OnlyOne(name) => {
-                let key = [item.activation()];
-                let new = state.remember(self.tx, Some(name), &key, condition.timeout);
-                if new.await?.is_empty() {
-                    Admission::Discarded
-                } else {
-                    Admission::Run(joined(item, Vec::new()))
-                }
+                let keys: Vec<_> = items.iter().map(|item| item.activation()).collect();
+                let mut new =
+                    (state.remember(self.tx, Some(name), &keys, condition.timeout)).await?;
+                let admit = |item| match new.remove(Item::activation(item)) {
+                    true => run(item),
+                    false => Admission::Discarded,
+                };
+                items.iter().copied().map(admit).collect()
             }
             Join::All(name) => {
                 let types = condition.types.as_deref().unwrap_or_default();
-                let arrival = state.arrive(self.tx, name, types, condition.timeout, &item.part);
-                match arrival.await? {
+                let parts: Vec<_> = items.iter().map(|item| &item.part).collect();
+                let arrivals = state.arrive(self.tx, name, types, condition.timeout, &parts);
+                let admit = |(item, arrival): (&&Item, _)| match arrival {
                     Arrival::Waiting => Admission::Stored,
                     Arrival::Complete(earlier) => Admission::Run(joined(item, earlier)),
                     Arrival::Repeated => Admission::Refused(Fault::of_runtime(
@@ -205,7 +213,8 @@ impl Work<'_> {
                             item.part.document_type
                         ),
                     )),
-                }
+                };
+                items.iter().zip(arrivals.await?).map(admit).collect()
             }
         })
     }
