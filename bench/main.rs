@@ -34,8 +34,8 @@ struct Settings {
     /// About how long each run lasts
     #[arg(long, default_value_t = 3.0)]
     seconds: f64,
-    /// How many messages warm each JVM up
-    #[arg(long, default_value_t = 30_000)]
+    /// How many messages are in each of the runs that warm a JVM up, until its CPU time settles
+    #[arg(long, default_value_t = 15_000)]
     warm_up: usize,
     /// Try Narayana with every mix of store, CMR and async prepare, and not only the best so far
     #[arg(long)]

@@ -1,8 +1,9 @@
 //! One broker and one Postgres, and the contenders that have been warmed up on them.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use handfast_chaos::servers::{ActiveMq, Nats, Postgres as Server, RabbitMq};
 
@@ -14,6 +15,9 @@ use crate::peers::pgmq;
 use crate::stage::{Stage, flush_time};
 use crate::{Result, link};
 
+/// A warm-up ends when a run took no more than this much of the next one's CPU.
+const SETTLED: f64 = 1.1;
+
 pub struct Arena {
     venue: Venue,
     stage: Stage,
@@ -23,6 +27,7 @@ pub struct Arena {
     log: String,
     warm_up: usize,
     contenders: HashMap<Entrant, Contender>,
+    warm: HashSet<Entrant>,
     _servers: (Box<dyn Any>, Server),
 }
 
@@ -78,6 +83,7 @@ impl Arena {
             log,
             warm_up,
             contenders: HashMap::new(),
+            warm: HashSet::new(),
             _servers: (broker, server),
         })
     }
@@ -99,7 +105,7 @@ impl Arena {
         };
         let is_broker_cold = self.contenders.is_empty() && matches!(self.venue, Venue::ActiveMq(_));
         let contender = match self.contenders.entry(key) {
-            Entry::Occupied(known) => return Ok((&self.stage, known.into_mut())),
+            Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(match key {
                 Handfast(style, _) | Peer(style, _) => Contender::in_rust(style, "")?,
                 TwoPhase => Contender::in_rust("handler", &self.log)?,
@@ -107,9 +113,21 @@ impl Arena {
             }),
         };
         // Our first turn warms the parts of a broker's JVM that only we use.
-        if matches!(key, Narayana(..)) || is_broker_cold {
-            eprintln!("warming {} up", key.name());
-            self.stage.run(contender, &self.near, self.warm_up).await?;
+        if (matches!(key, Narayana(..)) || is_broker_cold) && self.warm.insert(entrant) {
+            let setup = Setup {
+                batch: entrant.batch(),
+                ..self.near.clone()
+            };
+            // A JVM's compiler counts as its CPU, so that falls until the compiler is done.
+            let mut cpu = Duration::MAX;
+            loop {
+                let run = self.stage.run(contender, &setup, self.warm_up).await?;
+                let each = run.effort.cpu / u32::try_from(run.messages)?;
+                eprintln!("warming {} up: {each:.0?} of CPU a message", entrant.name());
+                if each.mul_f64(SETTLED) >= std::mem::replace(&mut cpu, each) {
+                    break;
+                }
+            }
         }
         Ok((&self.stage, contender))
     }
