@@ -15,7 +15,7 @@ use crate::peers::pgmq;
 use crate::stage::{Stage, flush_time};
 use crate::{Result, link};
 
-/// A warm-up ends when a run took no more than this much of the next one's CPU.
+/// A warm-up ends once the CPU time falls by less than this factor from one run to the next.
 const SETTLED: f64 = 1.1;
 
 pub struct Arena {
