@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use handfast::{
-    Consumer, ConsumerOptions, Delivery, Error, ErrorKind, Message, Received, Redeliveries,
+    Consumer, ConsumerOptions, Delivery, Error, ErrorKind, Fault, Message, Received, Redeliveries,
     Transaction, sqlx,
 };
 use handfast_chaos::{PATIENCE, Proxy, eventually};
@@ -88,7 +88,8 @@ async fn a_second_copy_waits_for_the_first_and_runs_only_if_that_rolls_back() {
                     };
                     eventually("the other copy to wait", is_blocked).await;
                     if !first_commits {
-                        return Err("no".into());
+                        // A burial would race the other copy for the key, and either may win.
+                        return Err(Fault::transient("no"));
                     }
                 }
                 store(tx, service, it).await
