@@ -50,6 +50,7 @@ struct Puller {
     /// Whether messages may be out that nobody holds, so that later ones would overtake them.
     may_have_strays: AtomicBool,
     has_failed: AtomicBool,
+    has_warned: AtomicBool,
     runtime: Handle,
 }
 
@@ -69,6 +70,7 @@ impl NatsReceiver {
             held: Mutex::default(),
             may_have_strays: true.into(),
             has_failed: false.into(),
+            has_warned: false.into(),
             runtime: Handle::current(),
         });
         tokio::spawn(keep_holding(Arc::downgrade(&puller), interval));
@@ -202,7 +204,16 @@ impl Puller {
                 Ok(reply) => return Ok(Some(reply)),
                 // The answer to this question comes behind a message that was merely slow.
                 Err(_) if wait.is_some() || self.info().await?["num_waiting"] != 0 => {
-                    return Ok(reply.now_or_never());
+                    let reply = reply.now_or_never();
+                    let is_shelved = reply.is_none() && wait.is_none();
+                    if is_shelved && !self.has_warned.swap(true, Ordering::Relaxed) {
+                        tracing::warn!(
+                            consumer = self.durable.path,
+                            "JetStream counts messages that it does not deliver: the consumer is \
+                             at its max_ack_pending, or a crash of the server has damaged its state"
+                        );
+                    }
+                    return Ok(reply);
                 }
                 Err(_) => {}
             }
