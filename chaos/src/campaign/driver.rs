@@ -101,7 +101,10 @@ impl Driver<'_> {
         if holdings.prepared.is_empty() {
             let drained =
                 timeout(PATIENCE, self.observer.drain(false, &mut holdings.waiting)).await;
-            drained.map_err(|_| Error::TimedOut("the queues to drain".into()))??;
+            match drained {
+                Ok(drained) => drained?,
+                Err(_) => (self.history.breakdowns).push("the queues would not drain".into()),
+            }
         }
         let doubts = std::mem::take(&mut *self.observer.doubts.lock());
         let findings = check(&self.history, holdings);
