@@ -139,3 +139,20 @@ async fn the_doctor_warns_of_a_stream_that_forgets_too_soon() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_doctor_warns_of_interest_retention_only_on_an_old_server() {
+    on(nats().await, async |service| {
+        (service.create_stream(serde_json::json!({ "retention": "interest" }))).await;
+        let checkups = format!("{:?}", service.coordinator.admin().doctor().await);
+        let warning = format!("{} has interest retention", service.queue.replace('.', "_"));
+        let is_old = service
+            .nats()
+            .await
+            .server_info()
+            .version
+            .starts_with("2.9.");
+        assert_eq!(checkups.contains(&warning), is_old, "{checkups}");
+    })
+    .await;
+}

@@ -203,7 +203,7 @@ impl Service {
         declared.await.unwrap();
     }
 
-    async fn nats(&self) -> async_nats::Client {
+    pub async fn nats(&self) -> async_nats::Client {
         let (login, address) = self.url["nats://".len()..].split_once('@').unwrap();
         let (user, password) = login.split_once(':').unwrap();
         let options =
@@ -224,7 +224,7 @@ impl Service {
             .await;
     }
 
-    pub async fn ask_nats(&self, call: &str, request: Json) {
+    pub async fn ask_nats(&self, call: &str, request: Json) -> Json {
         let (client, request) = (self.nats().await, request.to_string().into());
         let reply = client
             .request(format!("$JS.API.{call}"), request)
@@ -232,6 +232,7 @@ impl Service {
             .unwrap();
         let reply: Json = serde_json::from_slice(&reply.payload).unwrap();
         assert!(reply["error"].is_null(), "{reply}");
+        reply
     }
 
     /// Publishes to the queue as another program would, until the broker has stored the message.

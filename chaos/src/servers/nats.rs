@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use nix::sys::signal::Signal;
 use tokio::sync::OnceCell;
 
 use super::process::{Process, find_program, random_word};
@@ -76,6 +77,16 @@ impl Nats {
     /// Ends the server with SIGKILL.
     pub async fn crash(&self) -> Result<()> {
         self.process.crash().await
+    }
+
+    /// Shuts the server down cleanly.
+    pub async fn stop(&self) -> Result<()> {
+        self.process.stop(Signal::SIGINT).await
+    }
+
+    /// The folder in which each stream has a folder.
+    pub fn streams(&self) -> PathBuf {
+        self.process.folder().join("data/jetstream/$G/streams")
     }
 
     /// Starts the server again on the same port and data, crashing it first if it is running.

@@ -1,5 +1,6 @@
 //! The connection, and requests to JetStream's API.
 
+use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,8 +10,10 @@ use async_nats::connection::State;
 use async_nats::{ConnectErrorKind, ConnectOptions, RequestErrorKind, StatusCode};
 use handfast_coordinator::participant::within;
 use handfast_coordinator::{BoxError, ErrorKind, ResourceError};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 pub(super) use serde_json::Value as Json;
+use serde_json::json;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::TaskTracker;
 use url::Url;
@@ -28,7 +31,11 @@ pub(super) struct Client {
     password: Option<String>,
     requires_tls: bool,
     connection: tokio::sync::Mutex<Option<async_nats::Client>>,
-    /// Deliveries that are being given back.
+    /// The id of the server last connected to, which is new at each of its starts.
+    server_run: Mutex<Arc<str>>,
+    /// The streams that an errand is trimming.
+    pub(super) trimming: Mutex<HashSet<String>>,
+    /// Deliveries that are being given back, and streams that are being trimmed.
     pub(super) errands: TaskTracker,
 }
 
@@ -52,6 +59,8 @@ impl Client {
             password: url.password().map(decoded),
             requires_tls,
             connection: Default::default(),
+            server_run: Mutex::default(),
+            trimming: Mutex::default(),
             errands: TaskTracker::new(),
         })
     }
@@ -92,7 +101,13 @@ impl Client {
             _ => failure(error),
         })?;
         has_connected.store(true, Ordering::Relaxed);
+        *self.server_run.lock() = connection.server_info().server_id.into();
         Ok(connection)
+    }
+
+    /// Read after [`Client::connection`], this is that connection's run, unless it has broken.
+    pub(super) fn server_run(&self) -> Arc<str> {
+        self.server_run.lock().clone()
     }
 
     /// Waits for a reply, but not on a connection that has broken.
@@ -119,14 +134,14 @@ impl Client {
 
     pub(super) async fn request(
         &self,
+        connection: &async_nats::Client,
         subject: String,
         body: Vec<u8>,
     ) -> Result<async_nats::Message, ResourceError> {
-        let connection = self.connection().await?;
         let request = async_nats::Request::new()
             .payload(body.into())
             .timeout(None);
-        let reply = self.reply_on(&connection, connection.send_request(subject, request));
+        let reply = self.reply_on(connection, connection.send_request(subject, request));
         reply.await?.map_err(|error| match error.kind() {
             RequestErrorKind::NoResponders => failure("JetStream is not running on this server"),
             _ => failure(error),
@@ -143,7 +158,8 @@ impl Client {
             Json::Null => Vec::new(),
             request => request.to_string().into_bytes(),
         };
-        let reply = self.request(format!("$JS.API.{call}"), body).await?;
+        let (connection, subject) = (self.connection().await?, format!("$JS.API.{call}"));
+        let reply = self.request(&connection, subject, body).await?;
         let answer: Json = serde_json::from_slice(&reply.payload).map_err(failure)?;
         if answer["error"]["code"] == 404 {
             return Ok(None);
@@ -154,6 +170,19 @@ impl Client {
     pub(super) async fn ask(&self, call: &str, request: Json) -> Result<Json, ResourceError> {
         let answer = self.look_up(call, request).await?;
         answer.ok_or_else(|| failure("the stream or its consumer was deleted"))
+    }
+
+    /// Every page of a list.
+    pub(super) async fn list(&self, call: &str, field: &str) -> Result<Vec<Json>, ResourceError> {
+        let mut items = Vec::new();
+        loop {
+            let page = self.ask(call, json!({ "offset": items.len() })).await?;
+            let added = page[field].as_array().map_or(&[][..], Vec::as_slice);
+            items.extend_from_slice(added);
+            if added.is_empty() || page["total"].as_u64() <= Some(items.len() as u64) {
+                return Ok(items);
+            }
+        }
     }
 
     pub(super) async fn close(&self) {
@@ -172,6 +201,15 @@ impl Client {
 
 pub(super) fn is_up(connection: &async_nats::Client) -> bool {
     connection.connection_state() != State::Disconnected
+}
+
+/// Before 2.10, a restart can make a stream with interest retention drop what a consumer wants.
+pub(super) fn keeps_interest(connection: &async_nats::Client) -> bool {
+    connection.is_server_compatible(2, 10, 0)
+}
+
+pub(super) fn number(field: &Json) -> u64 {
+    field.as_u64().unwrap_or_default()
 }
 
 pub(super) fn answer_in(reply: &async_nats::Message) -> Result<Json, ResourceError> {

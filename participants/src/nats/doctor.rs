@@ -4,25 +4,15 @@ use std::time::Duration;
 
 use handfast_coordinator::ResourceError;
 use handfast_coordinator::admin::Finding;
-use serde_json::json;
 
-use super::client::{Client, Json};
+use super::client::{Client, Json, keeps_interest};
 
 /// A send whose confirm was lost is repeated within about this long, unless a server stays down.
 const SAFE_WINDOW: Duration = Duration::from_secs(60);
 
 pub(super) async fn findings(client: &Client) -> Result<Vec<Finding>, ResourceError> {
-    let mut configs = Vec::new();
-    loop {
-        let page = json!({ "offset": configs.len() });
-        let page = client.ask("STREAM.LIST", page).await?;
-        match page["streams"].as_array() {
-            Some(streams) if !streams.is_empty() => {
-                configs.extend(streams.iter().map(|stream| stream["config"].clone()));
-            }
-            _ => break,
-        }
-    }
+    let streams = client.list("STREAM.LIST", "streams").await?;
+    let mut configs: Vec<_> = streams.iter().map(|it| it["config"].clone()).collect();
     // Key-value buckets and object stores are streams too.
     configs.retain(|config| {
         config["subjects"][0]
@@ -35,7 +25,8 @@ pub(super) async fn findings(client: &Client) -> Result<Vec<Finding>, ResourceEr
         }
         None => "JetStream has no streams yet; a new one gets the server's duplicate window".into(),
     };
-    let warnings = configs.iter().flat_map(warnings);
+    let is_old = !keeps_interest(&client.connection().await?);
+    let warnings = configs.iter().flat_map(|config| warnings(config, is_old));
     Ok([Finding::ok(summary)].into_iter().chain(warnings).collect())
 }
 
@@ -43,7 +34,7 @@ fn window(config: &Json) -> Duration {
     Duration::from_nanos(config["duplicate_window"].as_u64().unwrap_or_default())
 }
 
-fn warnings(config: &Json) -> Vec<Finding> {
+fn warnings(config: &Json, is_server_old: bool) -> Vec<Finding> {
     let (name, window) = (config["name"].as_str().unwrap_or_default(), window(config));
     let is_set = |limit: &str| config[limit].as_i64().is_some_and(|value| value > 0);
     let is_bounded = is_set("max_msgs") || is_set("max_bytes");
@@ -52,6 +43,11 @@ fn warnings(config: &Json) -> Vec<Finding> {
             window < SAFE_WINDOW,
             format!("has a duplicate window of {window:?}, so other programs may see a send twice"),
             format!("nats stream edit {name} --dupe-window=2m"),
+        ),
+        (
+            is_server_old && config["retention"] == "interest",
+            "has interest retention, which can lose messages when this server restarts".into(),
+            "upgrade NATS to 2.10 or later".into(),
         ),
         (
             config["storage"] == "memory",

@@ -4,8 +4,10 @@
 mod client;
 mod convert;
 mod doctor;
+mod mending;
 mod receiver;
 mod streams;
+mod trimming;
 
 use std::sync::Arc;
 
@@ -43,12 +45,12 @@ impl Plain for Nats {
                 .0
                 .ask(&format!("STREAM.INFO.{stream}"), Json::Null)
                 .await?;
-            let (retention, consumers) = (
-                &info["config"]["retention"],
-                &info["state"]["consumer_count"],
-            );
+            let retention = &info["config"]["retention"];
+            let is_for_subscriptions = retention == "interest" || stream == streams::name_for(to);
             // The first would hand it to a queue's consumer. The second would confirm it and drop it.
-            if retention == "workqueue" || (retention == "interest" && consumers == 0) {
+            if retention == "workqueue"
+                || (is_for_subscriptions && info["state"]["consumer_count"] == 0)
+            {
                 return Err(ResourceError::permanent(format!(
                     "{to} has no subscription"
                 )));

@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Client, Json, failure};
 use super::convert;
-use super::streams::Durable;
+use super::streams::{Durable, name_for};
 use crate::plain::{Arrival, Hold, PlainReceiver};
 use crate::{ConsumerOptions, Source};
 
@@ -30,6 +30,8 @@ const LONGEST_PULL: Duration = Duration::from_secs(1);
 const SHORTEST_PULL: Duration = Duration::from_millis(5);
 /// A server cuts off a client that has 64 MiB waiting.
 const BATCH_BYTES: usize = 16 << 20;
+/// How often a consumer is compared with its stream, besides after a failure or a restart.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How late the server's timer may be.
 const TIMER_SLACK: Duration = Duration::from_millis(500);
 
@@ -40,16 +42,20 @@ pub(super) struct NatsReceiver {
     surplus: VecDeque<Arrival>,
 }
 
+/// One delivery: the server's run, the message's place in the stream, and its count.
+type Entry = (Arc<str>, u64, u32);
+
 struct Puller {
     client: Arc<Client>,
     source: Source,
     durable: Durable,
+    /// When the consumer was last found sound, and in which run of the server.
+    checked: Mutex<Option<(Instant, Arc<str>)>>,
     is_exclusive: bool,
-    /// Where to acknowledge each message, by its place in the stream and its delivery.
-    held: Mutex<BTreeMap<(u64, u32), Subject>>,
+    /// Where to acknowledge each message.
+    held: Mutex<BTreeMap<Entry, Subject>>,
     /// Whether messages may be out that nobody holds, so that later ones would overtake them.
     may_have_strays: AtomicBool,
-    has_failed: AtomicBool,
     has_warned: AtomicBool,
     runtime: Handle,
 }
@@ -66,10 +72,10 @@ impl NatsReceiver {
             client: client.clone(),
             source: source.clone(),
             durable,
+            checked: Mutex::default(),
             is_exclusive: options.exclusive,
             held: Mutex::default(),
             may_have_strays: true.into(),
-            has_failed: false.into(),
             has_warned: false.into(),
             runtime: Handle::current(),
         });
@@ -88,9 +94,9 @@ async fn keep_holding(puller: Weak<Puller>, interval: Duration) {
         let Some(puller) = puller.upgrade() else {
             return;
         };
-        let held: Vec<_> = puller.held.lock().values().cloned().collect();
-        for subject in held {
-            if puller.tell(subject, "+WPI").await.is_err() {
+        let held = puller.held.lock().clone();
+        for (entry, subject) in held {
+            if puller.tell(&entry, subject, "+WPI").await.is_err() {
                 break;
             }
         }
@@ -98,17 +104,56 @@ async fn keep_holding(puller: Weak<Puller>, interval: Duration) {
 }
 
 impl Puller {
-    async fn tell(&self, subject: Subject, word: &'static str) -> Result<(), ResourceError> {
+    /// A server that has restarted may have given the place to another message, so it is told
+    /// nothing of earlier deliveries. They come again.
+    async fn connection_for(
+        &self,
+        (run, ..): &Entry,
+    ) -> Result<Option<async_nats::Client>, ResourceError> {
         let connection = self.client.connection().await?;
-        connection
-            .publish(subject, word.into())
-            .await
-            .map_err(failure)
+        Ok((self.client.server_run() == *run).then_some(connection))
+    }
+
+    async fn tell(
+        &self,
+        entry: &Entry,
+        subject: Subject,
+        word: &'static str,
+    ) -> Result<(), ResourceError> {
+        match self.connection_for(entry).await? {
+            Some(connection) => (connection.publish(subject, word.into()).await).map_err(failure),
+            None => Ok(()),
+        }
     }
 
     async fn info(&self) -> Result<Json, ResourceError> {
         let call = format!("CONSUMER.INFO.{}", self.durable.path);
         self.client.ask(&call, Json::Null).await
+    }
+
+    async fn check(&self) -> Result<(), ResourceError> {
+        let run = self.client.server_run();
+        let durable = self.client.ensure_consumer(&self.source).await?;
+        match &self.source {
+            Source::Queue(subject) => self.client.mend(&durable, subject).await?,
+            other if durable.stream == name_for(&other.destination()) => {
+                self.client.trim(&durable.stream)
+            }
+            _ => {}
+        }
+        *self.checked.lock() = Some((Instant::now(), run));
+        Ok(())
+    }
+
+    async fn check_if_due(&self) -> Result<(), ResourceError> {
+        self.client.connection().await?;
+        let checked = self.checked.lock().clone();
+        match checked {
+            Some((at, run)) if at.elapsed() < CHECK_INTERVAL && run == self.client.server_run() => {
+                Ok(())
+            }
+            _ => self.check().await,
+        }
     }
 
     async fn pull(
@@ -118,9 +163,7 @@ impl Puller {
     ) -> Result<Vec<Arrival>, ResourceError> {
         let mut arrivals = Vec::new();
         let pulled = async {
-            if self.has_failed.swap(false, Ordering::Relaxed) {
-                self.client.ensure_consumer(&self.source).await?;
-            }
+            self.check_if_due().await?;
             if self.is_exclusive && self.may_have_strays.swap(false, Ordering::Relaxed) {
                 self.await_strays().await?;
             }
@@ -135,7 +178,7 @@ impl Puller {
             Ok(())
         };
         pulled.await.map(|()| arrivals).inspect_err(|_| {
-            self.has_failed.store(true, Ordering::Relaxed);
+            *self.checked.lock() = None;
             self.may_have_strays.store(true, Ordering::Relaxed);
         })
     }
@@ -155,10 +198,8 @@ impl Puller {
         wait: Option<Duration>,
         arrivals: &mut Vec<Arrival>,
     ) -> Result<(), ResourceError> {
-        let (connection, max) = (
-            self.client.connection().await?,
-            max.min(self.durable.max_batch),
-        );
+        let connection = self.client.connection().await?;
+        let (run, max) = (self.client.server_run(), max.min(self.durable.max_batch));
         let request = json!({
             "batch": max,
             "max_bytes": BATCH_BYTES.max(2 * connection.max_payload()),
@@ -180,7 +221,7 @@ impl Puller {
             let reason = reply.description.as_deref().unwrap_or_default();
             match reply.status {
                 // A publisher can set a status too, but not the subject for an acknowledgement.
-                _ if reply.reply.is_some() => arrivals.push(self.deliver(reply)?),
+                _ if reply.reply.is_some() => arrivals.push(self.deliver(reply, &run)?),
                 Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
                 _ if reason == "Message Size Exceeds MaxBytes" || reason == "Batch Completed" => {
                     break;
@@ -209,8 +250,8 @@ impl Puller {
                     if is_shelved && !self.has_warned.swap(true, Ordering::Relaxed) {
                         tracing::warn!(
                             consumer = self.durable.path,
-                            "JetStream counts messages that it does not deliver: the consumer is \
-                             at its max_ack_pending, or a crash of the server has damaged its state"
+                            "JetStream counts messages that it does not deliver: the consumer \
+                             may be at its max_ack_pending"
                         );
                     }
                     return Ok(reply);
@@ -220,7 +261,11 @@ impl Puller {
         }
     }
 
-    fn deliver(self: &Arc<Self>, reply: async_nats::Message) -> Result<Arrival, ResourceError> {
+    fn deliver(
+        self: &Arc<Self>,
+        reply: async_nats::Message,
+        run: &Arc<str>,
+    ) -> Result<Arrival, ResourceError> {
         let malformed = || failure("a delivery has no valid subject for its acknowledgement");
         let subject = reply.reply.ok_or_else(malformed)?;
         // Newer servers put a domain and an account in front of the stream's name.
@@ -230,7 +275,11 @@ impl Puller {
             return Err(malformed());
         };
         let deliveries: u32 = deliveries.parse().map_err(|_| malformed())?;
-        let entry = (place.parse().map_err(|_| malformed())?, deliveries);
+        let entry = (
+            run.clone(),
+            place.parse().map_err(|_| malformed())?,
+            deliveries,
+        );
         let headers = reply.headers.iter().flat_map(|headers| headers.iter());
         let headers =
             headers.filter_map(|(name, values)| Some((name.as_ref(), values.first()?.as_str())));
@@ -238,7 +287,7 @@ impl Puller {
         // The time tells apart messages of a stream that was deleted and made again.
         let key = id.unwrap_or_else(|| format!("{stream}.{place}.{stored_at}"));
         message.id.get_or_insert_with(|| key.clone());
-        self.held.lock().insert(entry, subject.clone());
+        self.held.lock().insert(entry.clone(), subject.clone());
         Ok(Arrival {
             key: Some(key),
             message,
@@ -271,14 +320,20 @@ impl PlainReceiver for NatsReceiver {
     }
 
     async fn is_drained(&mut self) -> Result<bool, ResourceError> {
-        let info = self.puller.info().await?;
-        Ok(info["num_pending"] == 0 && info["num_ack_pending"] == 0)
+        let is_idle = |info: Json| info["num_pending"] == 0 && info["num_ack_pending"] == 0;
+        self.puller.check_if_due().await?;
+        if !is_idle(self.puller.info().await?) {
+            return Ok(false);
+        }
+        // A damaged consumer does not count what it has passed over.
+        self.puller.check().await?;
+        Ok(is_idle(self.puller.info().await?))
     }
 }
 
 struct Pending {
     puller: Arc<Puller>,
-    entry: (u64, u32),
+    entry: Entry,
     subject: Subject,
 }
 
@@ -290,11 +345,17 @@ impl Hold for Pending {
 
     async fn acknowledge(&self) -> Result<(), ResourceError> {
         self.puller.held.lock().remove(&self.entry);
-        self.puller.tell(self.subject.clone(), "+ACK").await
+        self.puller
+            .tell(&self.entry, self.subject.clone(), "+ACK")
+            .await
     }
 
     async fn confirm(&self) -> Result<(), ResourceError> {
-        let again = (self.puller.client).request(self.subject.to_string(), "+ACK".into());
+        let Some(connection) = self.puller.connection_for(&self.entry).await? else {
+            return Ok(());
+        };
+        let subject = self.subject.to_string();
+        let again = (self.puller.client).request(&connection, subject, "+ACK".into());
         again.await.map(drop)
     }
 }
@@ -311,7 +372,8 @@ impl Drop for Pending {
             return;
         }
         // If this fails, the message times out.
-        let give_back = async move { puller.tell(subject, "-NAK").await };
+        let entry = self.entry.clone();
+        let give_back = async move { puller.tell(&entry, subject, "-NAK").await };
         (self.puller.client.errands).spawn_on(give_back, &self.puller.runtime);
     }
 }

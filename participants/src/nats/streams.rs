@@ -5,7 +5,7 @@ use std::time::Duration;
 use handfast_coordinator::ResourceError;
 use serde_json::json;
 
-use super::client::{Client, Json};
+use super::client::{Client, Json, keeps_interest, number};
 use crate::{Destination, Source};
 
 /// How long a consumer may be silent before its messages are delivered again.
@@ -13,6 +13,7 @@ const ACK_WAIT: Duration = Duration::from_secs(3);
 
 /// A durable consumer.
 pub(super) struct Durable {
+    pub(super) stream: String,
     /// `STREAM.CONSUMER`, as the API's subjects end.
     pub(super) path: String,
     pub(super) ack_wait: Duration,
@@ -33,12 +34,20 @@ pub(super) fn subject(destination: &Destination) -> Result<&str, ResourceError> 
 }
 
 /// The names of streams and consumers can have no dot and no slash.
-fn name_for(place: &impl ToString) -> String {
+pub(super) fn name_for(place: &impl ToString) -> String {
     place.to_string().replace('.', "~").replace('/', "+")
 }
 
 fn consumer_name(source: &Source) -> String {
     format!("handfast:{}", name_for(source))
+}
+
+/// The place in its stream up to which a consumer wants nothing.
+pub(super) fn passed(consumer: &Json) -> u64 {
+    match number(&consumer["num_ack_pending"]) {
+        0 => number(&consumer["delivered"]["stream_seq"]),
+        _ => number(&consumer["ack_floor"]["stream_seq"]),
+    }
 }
 
 impl Client {
@@ -68,14 +77,16 @@ impl Client {
         if let Some(stream) = self.find_stream(destination).await? {
             return Ok(stream);
         }
-        let (name, is_topic) = (
-            name_for(destination),
-            matches!(destination, Destination::Topic(_)),
-        );
+        let name = name_for(destination);
+        let retention = match destination {
+            Destination::Topic(_) if keeps_interest(&self.connection().await?) => "interest",
+            Destination::Topic(_) => "limits",
+            _ => "workqueue",
+        };
         let config = json!({
             "name": name,
             "subjects": [subject(destination)?],
-            "retention": if is_topic { "interest" } else { "workqueue" },
+            "retention": retention,
             "storage": "file",
             "discard": "new",
         });
@@ -116,6 +127,7 @@ impl Client {
         }
         let max_batch = config["max_batch"].as_u64().filter(|&most| most > 0);
         Ok(Durable {
+            stream: info["stream_name"].as_str().unwrap_or_default().into(),
             path,
             ack_wait: config["ack_wait"]
                 .as_u64()
@@ -129,22 +141,28 @@ impl Client {
     async fn create_consumer(&self, source: &Source) -> Result<(String, Json), ResourceError> {
         let (destination, name) = (source.destination(), consumer_name(source));
         let stream = self.ensure_stream(&destination).await?;
-        let request = json!({
-            "stream_name": stream,
-            "config": {
-                "durable_name": name,
-                "filter_subject": subject(&destination)?,
-                "deliver_policy": if matches!(source, Source::Queue(_)) { "all" } else { "new" },
-                "ack_policy": "explicit",
-                "ack_wait": ACK_WAIT.as_nanos(),
-                "max_ack_pending": -1,
-                "max_waiting": 16_384,
-            },
+        let config = json!({
+            "durable_name": name,
+            "filter_subject": subject(&destination)?,
+            "deliver_policy": if matches!(source, Source::Queue(_)) { "all" } else { "new" },
+            "ack_policy": "explicit",
+            "ack_wait": ACK_WAIT.as_nanos(),
+            "max_ack_pending": -1,
+            "max_waiting": 16_384,
         });
         let path = format!("{stream}.{name}");
-        let info = self
-            .ask(&format!("CONSUMER.DURABLE.CREATE.{path}"), request)
-            .await?;
+        let info = self.add_consumer(&stream, &path, &config).await?;
         Ok((path, info))
+    }
+
+    pub(super) async fn add_consumer(
+        &self,
+        stream: &str,
+        path: &str,
+        config: &Json,
+    ) -> Result<Json, ResourceError> {
+        let request = json!({ "stream_name": stream, "config": config });
+        self.ask(&format!("CONSUMER.DURABLE.CREATE.{path}"), request)
+            .await
     }
 }
