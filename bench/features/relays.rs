@@ -51,11 +51,12 @@ const fn feature(name: &'static str, usual: usize, layout: Layout, shape: Shape)
     }
 }
 
-pub const FEATURES: [Feature; 16] = [
+pub const FEATURES: [Feature; 17] = [
     feature("one-phase", 5000, Layout::OnePhase, Shape::Plain),
     feature("last-resource", 5000, Layout::LastResource, Shape::Plain),
     feature("two-phase", 5000, Layout::TwoPhase, Shape::Plain),
     feature("mariadb", 3000, Layout::MariaDb, Shape::Plain),
+    feature("mysql", 3000, Layout::MySql, Shape::Plain),
     feature("rabbitmq", 2000, Layout::RabbitMq, Shape::Plain),
     feature("nats", 2000, Layout::Nats, Shape::Plain),
     feature("topics", 2000, Layout::OnePhase, Shape::Topic),
@@ -132,7 +133,7 @@ impl Feature {
     fn statement(&self) -> &'static str {
         match (self.shape, self.layout) {
             (Shape::DeadLetters, _) => "insert into t values ($1::int)",
-            (_, Layout::MariaDb) => "insert into t values (?)",
+            (_, Layout::MariaDb | Layout::MySql) => "insert into t values (?)",
             _ => "insert into t values ($1)",
         }
     }

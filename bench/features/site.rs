@@ -22,6 +22,7 @@ pub enum Layout {
     LastResource,
     TwoPhase,
     MariaDb,
+    MySql,
     RabbitMq,
     Nats,
 }
@@ -30,6 +31,7 @@ pub enum Layout {
 pub struct Servers {
     postgres: Postgres,
     mariadb: OnceCell<MySql>,
+    mysql: OnceCell<MySql>,
     rabbitmq: OnceCell<RabbitMq>,
     nats: OnceCell<Nats>,
 }
@@ -49,6 +51,7 @@ impl Servers {
         Ok(Self {
             postgres: postgres.start().await?,
             mariadb: OnceCell::new(),
+            mysql: OnceCell::new(),
             rabbitmq: OnceCell::new(),
             nats: OnceCell::new(),
         })
@@ -59,12 +62,8 @@ impl Servers {
         let log = fresh().await?;
         let db = match layout {
             Layout::TwoPhase => fresh().await?,
-            Layout::MariaDb => {
-                let server = self
-                    .mariadb
-                    .get_or_try_init(|| MySql::start(Flavor::MariaDb));
-                server.await?.fresh_database().await?
-            }
+            Layout::MariaDb => fresh_database(&self.mariadb, Flavor::MariaDb).await?,
+            Layout::MySql => fresh_database(&self.mysql, Flavor::MySql).await?,
             _ => log.clone(),
         };
         let mq = match layout {
@@ -84,6 +83,11 @@ impl Servers {
             folder,
         })
     }
+}
+
+async fn fresh_database(server: &OnceCell<MySql>, flavor: Flavor) -> Result<String> {
+    let server = server.get_or_try_init(|| MySql::start(flavor)).await?;
+    Ok(server.fresh_database().await?)
 }
 
 impl Site {

@@ -135,7 +135,10 @@ impl Case {
                 .collect::<Vec<_>>()
         };
         let fastest = mixes(if tries_every_mix { "" } else { "journal+cmr" }, |_| true);
-        let log_in_postgres = mixes("jdbc", |options| !options.contains("cmr"));
+        let log_in_postgres = match tries_every_mix {
+            true => mixes("jdbc", |options| !options.contains("cmr")),
+            false => vec![Narayana("jdbc", 1)],
+        };
         let batched = vec![Narayana("journal+cmr+async", BATCH)];
         let mut matches = vec![
             (Handfast("relay", 1), fastest.clone()),
