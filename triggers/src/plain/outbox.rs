@@ -12,7 +12,7 @@ use handfast_participants::plain::{Parcel, Plain};
 use handfast_participants::{Broker, Destination, Message, Value};
 use parking_lot::Mutex;
 use sqlx::Row;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::station::Station;
 use super::{CALL_TIMEOUT, Wrapper};
@@ -25,6 +25,8 @@ const PRIORITY: &str = "handfastPriority";
 const GROUP: &str = "handfastGroup";
 
 const BATCH: usize = 1024;
+/// Under load, batches start this far apart, since a small one costs nearly as much as a full one.
+const GATHERING: Duration = Duration::from_millis(10);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a flush waits while nothing moves. A dead process's turn lapses well within it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
@@ -179,6 +181,7 @@ async fn forward(
     forwarding: Arc<Forwarding>,
     batch: Vec<Received>,
 ) -> Result<(), Fault> {
+    let began_at = Instant::now();
     let mut bundles = HashMap::<_, Vec<_>>::new();
     let mut keys = Vec::new();
     for stored in &batch {
@@ -197,6 +200,9 @@ async fn forward(
             ErrorKind::Permanent => Fault::of_runtime(Fault::UNROUTABLE, error),
             _ => error.into(),
         })?;
+    }
+    if (2..BATCH).contains(&batch.len()) {
+        sleep_until(began_at + GATHERING).await;
     }
     let mut confirmed = forwarding.confirmed.lock();
     for key in &keys {
