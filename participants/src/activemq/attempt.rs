@@ -77,7 +77,7 @@ impl Batch {
     pub async fn connect(&self, client: &Client) -> Result<Lease, ResourceError> {
         let lease: Lease = match self.acks.first() {
             Some(acks) => acks.link.connection.clone().into(),
-            None => client.borrow().await?,
+            None => Box::pin(client.borrow()).await?,
         };
         let (size, limit) = (self.sends.largest_frame(), lease.connection.max_frame);
         if size > limit {
@@ -213,7 +213,7 @@ impl Attempt {
         acks: Option<&Acks>,
         last: Verb,
     ) -> Result<Reply, Failure> {
-        let (checks, last) = connection.write(|wire| {
+        let (checks, last) = connection.write_now(|wire| {
             let (tx, mut checks) = (&self.tx, Vec::new());
             if self.is_artemis() {
                 ensure_queues(wire, &mut checks, sends)?;

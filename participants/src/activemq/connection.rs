@@ -24,7 +24,9 @@ use super::failure::{Failure, unsendable};
 use super::openwire::{
     Address, CodecError, ConsumerInfo, Dispatch, Encoder, Exception, Incoming, Reply, TxId, Verb,
 };
+use super::outlet::Outlet;
 use super::settings::Kind;
+use super::socket::Writer;
 
 /// The id of the fence's consumer. Real ones count from 1.
 const FENCE_CONSUMER: i64 = 0;
@@ -69,6 +71,8 @@ pub(super) struct Shared {
 /// The commands that have yet to be written, and those that have yet to be answered.
 pub(super) struct Wire {
     pub out: Encoder,
+    /// Absent while someone writes through it.
+    pub outlet: Option<Outlet>,
     kind: Kind,
     fence: Option<Address>,
     last_command: i32,
@@ -78,7 +82,7 @@ pub(super) struct Wire {
     /// The first error since the last fence.
     complaint: Option<Exception>,
     listeners: HashMap<i64, Weak<dyn Listener>>,
-    failure: Option<ResourceError>,
+    pub failure: Option<ResourceError>,
     goodbye: Option<TaskTrackerToken>,
 }
 
@@ -148,10 +152,11 @@ impl Wire {
 }
 
 impl Shared {
-    pub fn new(kind: Kind, out: Encoder) -> Self {
+    pub fn new(kind: Kind, out: Encoder, writer: Writer) -> Self {
         Self {
             wire: Mutex::new(Wire {
                 out,
+                outlet: Some(Outlet::new(writer)),
                 kind,
                 fence: None,
                 last_command: 0,
@@ -216,6 +221,7 @@ impl Shared {
         let mut wire = self.wire.lock();
         wire.failure.get_or_insert_with(|| cause.clone());
         wire.out.take();
+        wire.outlet = None;
         let unanswered = (
             std::mem::take(&mut wire.answers),
             std::mem::take(&mut wire.fences),
@@ -242,14 +248,30 @@ impl Connection {
         &self,
         commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
     ) -> Result<T, ResourceError> {
-        let mut wire = self.shared.wire.lock();
-        if let Some(failure) = &wire.failure {
-            return Err(failure.clone());
-        }
-        let written = commands(&mut wire);
-        drop(wire);
+        let written = self.queue(commands);
         self.shared.has_output.notify_one();
-        written.map_err(unsendable)
+        written
+    }
+
+    /// [`Connection::write`], for commands that nothing follows soon, so are not worth gathering.
+    pub fn write_now<T>(
+        &self,
+        commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
+    ) -> Result<T, ResourceError> {
+        let written = self.queue(commands);
+        self.shared.send_without_waiting();
+        written
+    }
+
+    fn queue<T>(
+        &self,
+        commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
+    ) -> Result<T, ResourceError> {
+        let mut wire = self.shared.wire.lock();
+        match &wire.failure {
+            Some(failure) => Err(failure.clone()),
+            None => commands(&mut wire).map_err(unsendable),
+        }
     }
 
     /// Writes one command that the broker is to answer.

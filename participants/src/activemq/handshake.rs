@@ -118,16 +118,11 @@ async fn greet(
         }
     };
 
-    let shared = Arc::new(Shared::new(settings.kind, out));
+    let shared = Arc::new(Shared::new(settings.kind, out, writer));
     let silence = format
         .max_inactivity
         .map_or(Duration::MAX, Duration::from_millis);
-    socket::spawn(
-        shared.clone(),
-        reader,
-        writer,
-        silence.min(settings.timeout),
-    );
+    socket::spawn(shared.clone(), reader, silence.min(settings.timeout));
     let max_frame = format.max_frame.and_then(|limit| limit.try_into().ok());
     Ok(Connection {
         shared,

@@ -26,6 +26,7 @@ mod handshake;
 mod link;
 mod openwire;
 mod outbox;
+mod outlet;
 mod recovery;
 mod settings;
 mod socket;

@@ -139,7 +139,7 @@ pub(super) async fn finish(
     verb: Verb,
     tx: &TxId,
 ) -> Result<(), Failure> {
-    let answers = connection.write(|wire| {
+    let answers = connection.write_now(|wire| {
         let mut answers = vec![wire.verb(verb, tx)?];
         if kind == Kind::Artemis {
             // When it hangs up, Artemis reports success for whatever is running. An answer to

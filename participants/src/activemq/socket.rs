@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tokio_rustls::rustls;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::Shared;
 use super::failure::unsendable;
@@ -109,7 +110,7 @@ fn unreadable(error: CodecError) -> ResourceError {
 
 /// Serves a connection until it fails or is dropped. `silence` is the longest that either end may
 /// say nothing.
-pub(super) fn spawn(shared: Arc<Shared>, reader: Reader, writer: Writer, silence: Duration) {
+pub(super) fn spawn(shared: Arc<Shared>, reader: Reader, silence: Duration) {
     /// Fails the connection even if the runtime drops the task.
     struct Ending(Arc<Shared>, ResourceError);
 
@@ -123,10 +124,13 @@ pub(super) fn spawn(shared: Arc<Shared>, reader: Reader, writer: Writer, silence
         shared,
         ResourceError::unavailable("the connection was closed"),
     );
+    let silent_beats = Arc::new(AtomicU32::new(0));
+    // A task of its own, so that a frame's arrival polls nothing else.
+    let reading = read_frames(ending.0.clone(), reader, silent_beats.clone());
+    let reading = AbortOnDropHandle::new(tokio::spawn(reading));
     tokio::spawn(async move {
         let mut ending = ending;
         let shared = &*ending.0;
-        let silent_beats = AtomicU32::new(0);
         let goodbye = async {
             shared.released.cancelled().await;
             sleep(GOODBYE_TIMEOUT).await;
@@ -134,26 +138,21 @@ pub(super) fn spawn(shared: Arc<Shared>, reader: Reader, writer: Writer, silence
         ending.1 = tokio::select! {
             biased;
             () = shared.failed.cancelled() => return,
-            Err(cause) = write_frames(shared, writer) => cause,
-            Err(cause) = read_frames(shared, reader, &silent_beats) => cause,
+            Err(cause) = shared.keep_sending() => cause,
+            read = reading => match read {
+                Ok(Err(cause)) => cause,
+                _ => return,
+            },
             Err(cause) = beat(shared, silence, &silent_beats) => cause,
             () = goodbye => return,
         };
     });
 }
 
-async fn write_frames(shared: &Shared, mut writer: Writer) -> Result<(), ResourceError> {
-    loop {
-        shared.has_output.notified().await;
-        let bytes = shared.wire.lock().out.take();
-        write(&mut writer, &bytes).await?;
-    }
-}
-
 async fn read_frames(
-    shared: &Shared,
+    shared: Arc<Shared>,
     mut reader: Reader,
-    silent_beats: &AtomicU32,
+    silent_beats: Arc<AtomicU32>,
 ) -> Result<(), ResourceError> {
     loop {
         shared.route(

@@ -238,7 +238,7 @@ fn skip(reader: &mut Reader, layout: &str, depth: usize) -> Result<()> {
         b'b' => reader.u8().map(drop),
         b'4' => reader.i32().map(drop),
         b'8' => reader.i64().map(drop),
-        b's' => reader.optional(Reader::short).map(drop),
+        b's' => reader.optional(|reader| reader.short(|_| ())).map(drop),
         b'y' => reader.bytes().map(drop),
         b'a' => skip_array(reader, depth),
         _ => skip_object(reader, depth + 1),

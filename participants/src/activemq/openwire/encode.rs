@@ -12,6 +12,8 @@ use super::{
 
 /// A connection has one session, and that session one producer.
 const ONLY: i64 = 1;
+/// Enough for a transaction with one small message.
+const USUAL_WRITE_BYTES: usize = 2048;
 
 /// The parts of a send that are the same on any connection and in any transaction.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -92,6 +94,11 @@ impl Encoder {
             sent: 0,
             out: BytesMut::new(),
         }
+    }
+
+    /// Whether nothing has been written since the last [`Encoder::take`].
+    pub fn is_empty(&self) -> bool {
+        self.out.is_empty()
     }
 
     /// Takes what has been written.
@@ -247,7 +254,7 @@ impl Encoder {
             .ok_or(super::CodecError::Truncated)?;
         self.sent += 1;
         let number = self.sent;
-        self.out.reserve(send.frame_size());
+        self.out.reserve(send.head.len() + send.tail.len());
         self.command(kind, reply, |out, connection| {
             put_id(out, tag::PRODUCER_ID, connection, &[ONLY, ONLY])?;
             out.put_slice(destination);
@@ -316,7 +323,8 @@ impl Encoder {
         fields: impl FnOnce(&mut BytesMut, &str) -> Result<()>,
     ) -> Result<()> {
         let start = self.out.len();
-        self.out.reserve(256);
+        self.out
+            .reserve(if start == 0 { USUAL_WRITE_BYTES } else { 0 });
         self.out.put_u32(0);
         self.out.put_u8(kind);
         let written = fields(&mut self.out, &self.connection);

@@ -44,10 +44,12 @@ impl Reader {
         Ok(self.0.split_to(length))
     }
 
-    /// Bytes after a 16-bit length.
-    pub fn short(&mut self) -> Result<Bytes> {
-        let length = self.u16()?;
-        self.take(length.into())
+    /// Gives `read` the bytes after a 16-bit length.
+    pub fn short<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let length = usize::from(self.u16()?);
+        let value = read(self.0.get(..length).ok_or(CodecError::Truncated)?);
+        self.0.advance(length);
+        Ok(value)
     }
 
     /// Bytes after a 32-bit length.
@@ -63,7 +65,7 @@ impl Reader {
 
     /// A header. Half a surrogate pair, which Java allows, becomes U+FFFD.
     pub fn string(&mut self) -> Result<Option<String>> {
-        self.optional(|reader| Ok(lossy_text(&reader.short()?)))
+        self.optional(|reader| reader.short(lossy_text))
     }
 
     pub fn bytes(&mut self) -> Result<Option<Bytes>> {

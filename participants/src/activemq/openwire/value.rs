@@ -28,6 +28,8 @@ pub enum Primitive {
     List(Vec<Primitive>),
 }
 
+const USUAL_MAP_BYTES: usize = 128;
+
 /// Reads a primitive map.
 pub fn decode_map(bytes: Bytes) -> Result<Map> {
     let mut budget = MAX_VALUES;
@@ -36,7 +38,7 @@ pub fn decode_map(bytes: Bytes) -> Result<Map> {
 
 /// Writes a primitive map, unless [`decode_map`] would refuse it.
 pub fn encode_map(map: &[(String, Primitive)]) -> Result<Bytes> {
-    let (mut out, mut budget) = (BytesMut::new(), MAX_VALUES);
+    let (mut out, mut budget) = (BytesMut::with_capacity(USUAL_MAP_BYTES), MAX_VALUES);
     write_map(&mut out, map, 0, &mut budget)?;
     Ok(out.freeze())
 }
@@ -59,7 +61,7 @@ fn read_count(reader: &mut Reader, depth: usize, budget: &mut usize) -> Result<u
 fn read_map(reader: &mut Reader, depth: usize, budget: &mut usize) -> Result<Map> {
     (0..read_count(reader, depth, budget)?)
         .map(|_| {
-            let key = lossy_text(&reader.short()?);
+            let key = reader.short(lossy_text)?;
             Ok((key, read_value(reader, depth + 1, budget)?))
         })
         .collect()
@@ -76,7 +78,7 @@ fn read_value(reader: &mut Reader, depth: usize, budget: &mut usize) -> Result<P
         6 => Primitive::Long(reader.i64()?),
         7 => Primitive::Double(f64::from_bits(reader.i64()?.cast_unsigned())),
         8 => Primitive::Float(f32::from_bits(reader.i32()?.cast_unsigned())),
-        9 => Primitive::String(lossy_text(&reader.short()?)),
+        9 => Primitive::String(reader.short(lossy_text)?),
         10 => Primitive::Bytes(reader.long()?),
         11 => Primitive::Map(read_map(reader, depth, budget)?),
         12 => Primitive::List(
