@@ -3,30 +3,36 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use metrics::{counter, gauge, histogram};
+use metrics::{counter, gauge};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::Span;
 
 use crate::TransactionId;
 use crate::protocol::Step;
 
-pub(crate) fn note_outcome(transaction: &Span, outcome: &'static str) {
-    transaction.record("outcome", outcome);
-    counter!("handfast_transactions_total", "outcome" => outcome).increment(1);
+/// These are macros because a metric whose labels are literals allocates nothing.
+macro_rules! note_outcome {
+    ($transaction:expr, $outcome:literal) => {{
+        $transaction.record("outcome", $outcome);
+        metrics::counter!("handfast_transactions_total", "outcome" => $outcome).increment(1);
+    }};
 }
 
-pub(crate) fn note_phase(phase: &'static str, began_at: Instant) {
-    histogram!("handfast_phase_seconds", "phase" => phase).record(began_at.elapsed());
+macro_rules! note_phase {
+    ($phase:literal, $began_at:expr) => {
+        metrics::histogram!("handfast_phase_seconds", "phase" => $phase).record($began_at.elapsed())
+    };
 }
 
-pub(crate) fn phase_of(step: &Step) -> &'static str {
+pub(crate) use {note_outcome, note_phase};
+
+pub(crate) fn note_step(step: &Step, began_at: Instant) {
     match step {
-        Step::Survey(_) | Step::Prepare(_) => "prepare",
-        Step::CommitOnePhase(_) => "one_phase",
-        Step::CommitWithDecision(_) => "last_resource",
-        Step::WriteCommit => "log_write",
-        Step::Settle(_) | Step::Finish(_) | Step::GiveUp => "settle",
+        Step::Survey(_) | Step::Prepare(_) => note_phase!("prepare", began_at),
+        Step::CommitOnePhase(_) => note_phase!("one_phase", began_at),
+        Step::CommitWithDecision(_) => note_phase!("last_resource", began_at),
+        Step::WriteCommit => note_phase!("log_write", began_at),
+        Step::Settle(_) | Step::Finish(_) | Step::GiveUp => note_phase!("settle", began_at),
     }
 }
 

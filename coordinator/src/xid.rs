@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -87,8 +88,8 @@ impl TryFrom<String> for TransactionId {
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Xid {
     format_id: i32,
-    global_id: Box<[u8]>,
-    qualifier: Box<[u8]>,
+    global_id: Arc<[u8]>,
+    qualifier: Arc<[u8]>,
 }
 
 impl Xid {

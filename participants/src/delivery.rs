@@ -37,8 +37,8 @@ impl fmt::Display for Redeliveries {
 pub struct Delivery(Arc<Parts>);
 
 struct Parts {
-    message: Message,
-    source: Source,
+    message: Arc<Message>,
+    source: Arc<Source>,
     redeliveries: Redeliveries,
     is_redelivered: bool,
     receipt: Box<dyn Receipt>,
@@ -46,7 +46,12 @@ struct Parts {
 
 impl Delivery {
     /// For transports: a delivery from a broker that counts redeliveries.
-    pub fn counted(message: Message, source: Source, count: u32, receipt: impl Receipt) -> Self {
+    pub fn counted(
+        message: Message,
+        source: impl Into<Arc<Source>>,
+        count: u32,
+        receipt: impl Receipt,
+    ) -> Self {
         Self::new(
             message,
             source,
@@ -57,20 +62,25 @@ impl Delivery {
     }
 
     /// For transports: a delivery from a broker that only flags redeliveries.
-    pub fn flagged(message: Message, source: Source, flag: bool, receipt: impl Receipt) -> Self {
+    pub fn flagged(
+        message: Message,
+        source: impl Into<Arc<Source>>,
+        flag: bool,
+        receipt: impl Receipt,
+    ) -> Self {
         Self::new(message, source, Redeliveries::Unknown, flag, receipt)
     }
 
     fn new(
         message: Message,
-        source: Source,
+        source: impl Into<Arc<Source>>,
         redeliveries: Redeliveries,
         is_redelivered: bool,
         receipt: impl Receipt,
     ) -> Self {
         Self(Arc::new(Parts {
-            message,
-            source,
+            message: message.into(),
+            source: source.into(),
             redeliveries,
             is_redelivered,
             receipt: Box::new(receipt),
@@ -85,6 +95,12 @@ impl Delivery {
     /// Where the message was taken from.
     pub fn source(&self) -> &Source {
         &self.0.source
+    }
+
+    /// The message and its source, for keeping without the hold on them.
+    #[doc(hidden)]
+    pub fn share(&self) -> (Arc<Message>, Arc<Source>) {
+        (self.0.message.clone(), self.0.source.clone())
     }
 
     /// How often the broker had delivered the message before.

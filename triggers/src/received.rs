@@ -14,7 +14,7 @@ use crate::Fault;
 pub struct Received<T = Raw> {
     body: T,
     pub(crate) message: Arc<Message>,
-    source: Source,
+    pub(crate) source: Arc<Source>,
     redeliveries: Redeliveries,
     is_redelivered: bool,
     pub(crate) attempt: u32,
@@ -27,10 +27,11 @@ pub struct Raw;
 impl Received {
     /// It copies the message, so that a handler which keeps it does not keep hold of the delivery.
     pub(crate) fn of(delivery: &handfast_participants::Delivery) -> Self {
+        let (message, source) = delivery.share();
         Self {
             body: Raw,
-            message: Arc::new(delivery.message().clone()),
-            source: delivery.source().clone(),
+            message,
+            source,
             redeliveries: delivery.redeliveries(),
             is_redelivered: delivery.is_redelivered(),
             attempt: 1,
@@ -107,7 +108,7 @@ pub struct Joined {
 pub(crate) struct Part {
     pub(crate) document_type: Arc<str>,
     pub(crate) resource: Arc<str>,
-    pub(crate) source: Source,
+    pub(crate) source: Arc<Source>,
     pub(crate) history_key: Option<Vec<u8>>,
     pub(crate) message: Arc<Message>,
 }

@@ -41,13 +41,13 @@ impl Completion<'_> {
                 Step::GiveUp => return (None, Vec::new()),
                 Step::Survey(asked) => self.survey(asked).await,
                 Step::Prepare(asked) => self.prepare(asked, &candidates).await,
-                Step::Settle(proposal) => self.settle(*proposal).await,
+                Step::Settle(proposal) => Box::pin(self.settle(*proposal)).await,
                 _ if !self.await_turn().await => Report::Refused,
                 Step::CommitOnePhase(index) => self.commit_one_phase(*index).await,
                 Step::CommitWithDecision(index) => self.commit_with_decision(*index).await,
                 Step::WriteCommit => self.write_commit().await,
             };
-            telemetry::note_phase(telemetry::phase_of(owner.step()), began_at);
+            telemetry::note_step(owner.step(), began_at);
             owner.advance(report);
         }
     }

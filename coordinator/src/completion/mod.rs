@@ -48,18 +48,18 @@ impl<'a> Completion<'a> {
 
     pub(crate) async fn commit(mut self, reply: Reply) {
         self.reply = Some(reply);
-        note_phase("work", self.ledger.deadline - self.ledger.timeout);
+        note_phase!("work", self.ledger.deadline - self.ledger.timeout);
         let (decision, states) = self.decide().await;
         let decided_at = Instant::now();
         match decision {
             Some(Decision::Commit) => {
-                note_outcome(&self.ledger.span, "committed");
+                note_outcome!(self.ledger.span, "committed");
                 self.commit_branches(&states).await;
-                note_phase("commit", decided_at);
+                note_phase!("commit", decided_at);
             }
             Some(Decision::Abort) => {
-                note_outcome(&self.ledger.span, "rolled_back");
-                self.roll_back_branches(&states).await;
+                note_outcome!(self.ledger.span, "rolled_back");
+                Box::pin(self.roll_back_branches(&states)).await;
                 self.answer(Decision::Abort).await;
             }
             None => {}
@@ -68,7 +68,7 @@ impl<'a> Completion<'a> {
     }
 
     pub(crate) async fn roll_back(mut self) {
-        note_outcome(&self.ledger.span, "rolled_back");
+        note_outcome!(self.ledger.span, "rolled_back");
         self.roll_back_branches(&[]).await;
         self.shared.lease.close_transaction(self.ledger.id);
     }
@@ -95,7 +95,7 @@ impl<'a> Completion<'a> {
 
     fn answer_unknown(&mut self, cause: ResourceError) {
         if self.reply.is_some() {
-            note_outcome(&self.ledger.span, "unknown");
+            note_outcome!(self.ledger.span, "unknown");
         }
         self.send(Err(Error::Unknown {
             id: self.ledger.id,

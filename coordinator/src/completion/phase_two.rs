@@ -30,7 +30,7 @@ impl Completion<'_> {
         // A server may let nobody else finish a branch while its connection is open.
         self.branches.clear();
         if !record.wave().is_empty() {
-            self.commit_until_confirmed(&mut record).await;
+            Box::pin(self.commit_until_confirmed(&mut record)).await;
         }
         self.turn = None;
         self.answer(Decision::Commit).await;

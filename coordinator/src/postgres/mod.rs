@@ -44,11 +44,17 @@ pub fn parse_url(what: &str, url: &str) -> Result<PgConnectOptions, Error> {
 
 /// Writes text as a string literal. NUL, which Postgres cannot store, becomes U+FFFD.
 pub fn literal(text: &str) -> String {
-    let escaped = text
-        .replace('\\', r"\\")
-        .replace('\'', "''")
-        .replace('\0', "\u{fffd}");
-    format!("E'{escaped}'")
+    let mut literal = String::with_capacity(text.len() + 3);
+    literal.push_str("E'");
+    for character in text.chars() {
+        match character {
+            '\\' | '\'' => literal.extend([character; 2]),
+            '\0' => literal.push(char::REPLACEMENT_CHARACTER),
+            _ => literal.push(character),
+        }
+    }
+    literal.push('\'');
+    literal
 }
 
 /// Writes a name as a quoted identifier.

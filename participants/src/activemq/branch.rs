@@ -79,7 +79,7 @@ impl BrokerBranch {
             && batch.has_redelivery()
             && self.client.has_been_refused.load(Ordering::Relaxed)
         {
-            batch.rehearse(&self.client, &lease).await?;
+            Box::pin(batch.rehearse(&self.client, &lease)).await?;
         }
         // Artemis rolls a local transaction back when its process dies; a branch would linger.
         let tx = match is_artemis && last != Verb::Prepare && batch.has_one_connection() {

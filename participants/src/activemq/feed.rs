@@ -45,7 +45,7 @@ pub(super) struct Feeds(Arc<Mutex<Vec<Weak<Feed>>>>);
 
 pub(super) struct Feed {
     pub client: Arc<Client>,
-    source: Source,
+    source: Arc<Source>,
     options: ConsumerOptions,
     receivers: AtomicUsize,
     link: Mutex<Option<Arc<Link>>>,
@@ -98,7 +98,7 @@ impl Feeds {
         feeds.retain(|feed| feed.strong_count() > 0);
         // A feed that only deliveries keep alive still has its prefetched messages to hand out.
         let found = feeds.iter().filter_map(Weak::upgrade).find(|feed| {
-            feed.source == *source
+            *feed.source == *source
                 && feed.options.selector == options.selector
                 && feed.options.exclusive == options.exclusive
                 && (matches!(source, Source::Subscription { .. })
@@ -107,7 +107,7 @@ impl Feeds {
         let feed = found.unwrap_or_else(|| {
             let feed = Arc::new(Feed {
                 client: client.clone(),
-                source: source.clone(),
+                source: source.clone().into(),
                 options: options.clone(),
                 receivers: AtomicUsize::new(0),
                 link: Mutex::new(None),
@@ -142,7 +142,7 @@ impl Feed {
     }
 
     fn client_id(&self) -> Option<String> {
-        match &self.source {
+        match &*self.source {
             Source::Subscription { topic, name } => Some(subscription(topic, name).client_id),
             Source::Queue(name) => self.options.exclusive.then(|| format!("handfast:{name}")),
         }
@@ -179,7 +179,7 @@ impl Feed {
             }
         };
         standby.refusals = 0;
-        let (address, durable) = match &self.source {
+        let (address, durable) = match &*self.source {
             Source::Queue(name) => (Address::queue(name), None),
             Source::Subscription { topic, name } => {
                 (Address::topic(topic), Some(subscription(topic, name)))
@@ -203,7 +203,7 @@ impl Feed {
 
     /// The queue in which the broker keeps the source's messages, if it can be browsed.
     fn queue(&self) -> Option<String> {
-        match (&self.source, self.client.settings.kind) {
+        match (&*self.source, self.client.settings.kind) {
             (Source::Queue(name), _) => Some(name.clone()),
             (Source::Subscription { .. }, Kind::Classic) => None,
             (Source::Subscription { topic, name }, Kind::Artemis) => {
@@ -276,7 +276,7 @@ impl Receiver for FeedReceiver {
         let link = feed.link().await?;
         let lease = match &link {
             Some(link) => link.connection.clone().into(),
-            None if matches!(feed.source, Source::Queue(_)) => feed.client.borrow().await?,
+            None if matches!(*feed.source, Source::Queue(_)) => feed.client.borrow().await?,
             None => return Ok(false),
         };
         if feed.client.doubt.lingers(&lease.connection).await? {

@@ -156,7 +156,11 @@ impl Session for PgBranch {
         self.queues.install().await?;
         self.check_usable()?;
         let is_full = self.state.lock().mail.send(&to, &message)?;
-        if is_full { self.flush().await } else { Ok(()) }
+        if is_full {
+            Box::pin(self.flush()).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn acknowledge(&self, delivery: &Delivery) -> Result<(), ResourceError> {

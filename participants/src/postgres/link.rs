@@ -62,6 +62,15 @@ impl Link {
         {
             return Ok(link);
         }
+        // Boxed, or each `enlist` would allocate and copy this large future.
+        Box::pin(Self::acquire(server, profile, context)).await
+    }
+
+    async fn acquire(
+        server: &Server,
+        profile: &Profile,
+        context: &BranchContext,
+    ) -> Result<Self, ResourceError> {
         let is_fenced = server.has_own_sessions().await?;
         let tag = format!("handfast {:016x}", rand::random::<u64>());
         let begin = begin_statements(&tag, profile, context);

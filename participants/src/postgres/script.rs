@@ -11,6 +11,8 @@ use super::queue::CLAIM_LOST;
 /// The column in which a statement reports the transaction's id, if it has one.
 pub(super) const XID: &str = "xid";
 
+const USUAL_BYTES: usize = 768;
+
 #[derive(Default)]
 pub(super) struct Script {
     sql: String,
@@ -37,7 +39,15 @@ pub(super) struct Failure {
 impl Script {
     /// Adds one statement and returns its place. Only the last may hold several.
     pub(super) fn push(&mut self, statement: &str) -> usize {
-        self.sql.push_str(statement);
+        self.push_with(|sql| sql.push_str(statement))
+    }
+
+    /// [`Script::push`], for a statement that `write` appends.
+    pub(super) fn push_with(&mut self, write: impl FnOnce(&mut String)) -> usize {
+        if self.sql.is_empty() {
+            self.sql.reserve(USUAL_BYTES);
+        }
+        write(&mut self.sql);
         self.sql.push(';');
         self.statements += 1;
         self.statements - 1

@@ -74,7 +74,7 @@ impl Server {
         let known = self.profile.lock().clone();
         match known {
             Some(profile) => Ok(profile),
-            None => Ok(self.refresh("").await?.0),
+            None => Ok(Box::pin(self.refresh("")).await?.0),
         }
     }
 

@@ -111,7 +111,7 @@ fn read_parts(rows: &[PgRow]) -> Result<Vec<Part>, Error> {
         Ok(Part {
             document_type: row.try_get::<&str, _>("document_type")?.into(),
             resource: row.try_get::<&str, _>("resource")?.into(),
-            source: row.try_get::<&str, _>("source")?.parse()?,
+            source: std::sync::Arc::new(row.try_get::<&str, _>("source")?.parse()?),
             history_key: row.try_get("history_key")?,
             message: stored::decode(&headers, row.try_get("body")?)?.into(),
         })

@@ -118,7 +118,7 @@ impl Tester {
             before.earlier.push(Part {
                 document_type: before.last_type,
                 resource: recorder::NAME.into(),
-                source: before.last.source().clone(),
+                source: before.last.source,
                 history_key: None,
                 message: before.last.message,
             });
@@ -133,7 +133,7 @@ impl Tester {
     fn alone(&self, message: Message) -> Joined {
         let last_type = message.envelope.document_type.as_deref();
         let last_type = last_type.unwrap_or_default().into();
-        let source = "test".into();
+        let source = handfast_participants::Source::from("test");
         let mut last = Received::of(&match self.redeliveries {
             Redeliveries::Count(count) => Delivery::counted(message, source, count, NoReceipt),
             Redeliveries::Unknown => Delivery::flagged(message, source, false, NoReceipt),

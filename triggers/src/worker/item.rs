@@ -60,7 +60,7 @@ impl Item {
             part: Part {
                 document_type: resource.clone(),
                 resource: resource.clone(),
-                source: delivery.source().clone(),
+                source: received.source.clone(),
                 history_key: None,
                 message: received.message.clone(),
             },

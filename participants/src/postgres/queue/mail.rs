@@ -23,6 +23,7 @@ pub(in crate::postgres) struct Mail {
     acknowledged: BTreeMap<(i64, i64), Delivery>,
     /// The queues and topics whose consumers have more to do after the commit.
     to_wake: BTreeSet<String>,
+    last_destination: Option<Destination>,
     /// Statements that stand for acknowledgements on another broker.
     pub(in crate::postgres) statements: Vec<String>,
     /// The mail of each [`Lodger`](crate::Lodger), whose queues may be in another schema.
@@ -60,7 +61,10 @@ impl Mail {
         self.sends
             .push(to, message)
             .map_err(ResourceError::permanent)?;
-        self.to_wake.insert(to.to_string());
+        if self.last_destination.as_ref() != Some(to) {
+            self.to_wake.insert(to.to_string());
+            self.last_destination = Some(to.clone());
+        }
         Ok(self.sends.size() > BUFFER_BYTES)
     }
 
@@ -93,8 +97,11 @@ impl Mail {
             mail.write_sends(&queues.schema, script);
         }
         if self.sends.size() > 0 {
-            let arguments = std::mem::take(&mut self.sends).into_arguments();
-            script.push(&format!("select {schema}.send({arguments})::text as {XID}"));
+            script.push_with(|sql| {
+                sql.push_str(&format!("select {schema}.send("));
+                std::mem::take(&mut self.sends).write_arguments(sql);
+                sql.push_str(&format!(")::text as {XID}"));
+            });
         }
     }
 

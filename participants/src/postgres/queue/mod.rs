@@ -73,10 +73,8 @@ impl Queues {
 
     /// Creates the tables on first use, so that a resource used only for SQL gets none.
     pub(super) async fn install(&self) -> Result<(), ResourceError> {
-        let migrate = || {
-            self.schema
-                .migrate(&self.connections, handfast_migrations::QUEUE)
-        };
+        let migrate =
+            || Box::pin((self.schema).migrate(&self.connections, handfast_migrations::QUEUE));
         self.installed.get_or_try_init(migrate).await.copied()
     }
 

@@ -36,7 +36,7 @@ pub(super) struct PgReceiver {
 
 struct Subscription {
     queues: Arc<Queues>,
-    source: Source,
+    source: Arc<Source>,
     /// The source, as a SQL literal.
     queue: String,
     is_exclusive: bool,
@@ -54,7 +54,7 @@ impl PgReceiver {
     pub(super) fn new(queues: &Arc<Queues>, source: &Source, is_exclusive: bool) -> Self {
         let subscription = Arc::new(Subscription {
             queues: queues.clone(),
-            source: source.clone(),
+            source: source.clone().into(),
             queue: literal(&source.to_string()),
             is_exclusive,
             signal: queues.wakeups.signal(source),

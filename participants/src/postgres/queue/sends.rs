@@ -7,6 +7,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::stored;
 use crate::{Destination, Message};
 
+/// More than the statements that follow a send take.
+const ROOM_TO_END: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Sends {
     /// One element for each message.
@@ -47,10 +50,16 @@ impl Sends {
         self.packed.len() + columns.sum::<usize>()
     }
 
-    pub(super) fn into_arguments(self) -> String {
-        let mut arguments = self.columns.map(ArrayLiteral::finish).join(",") + ",'";
-        BASE64_STANDARD.encode_string(self.packed, &mut arguments);
-        arguments + "'"
+    /// Appends to `sql`, since the arguments can be too large to copy again.
+    pub(super) fn write_arguments(self, sql: &mut String) {
+        sql.reserve(self.size() * 4 / 3 + ROOM_TO_END);
+        for column in self.columns {
+            sql.push_str(&column.finish());
+            sql.push(',');
+        }
+        sql.push('\'');
+        BASE64_STANDARD.encode_string(self.packed, sql);
+        sql.push('\'');
     }
 }
 
@@ -68,9 +77,9 @@ impl ArrayLiteral {
             self.nulls += 1;
             return;
         };
-        let nulls = ",null".repeat(std::mem::take(&mut self.nulls));
+        (0..std::mem::take(&mut self.nulls)).for_each(|_| self.elements.push_str(",null"));
         // Writing to a string cannot fail.
-        let _ = write!(self.elements, "{nulls},\"{element}\"");
+        let _ = write!(self.elements, ",\"{element}\"");
     }
 
     pub(super) fn finish(self) -> String {

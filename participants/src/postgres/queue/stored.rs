@@ -11,6 +11,7 @@ use sqlx::postgres::PgRow;
 
 use crate::{Body, Destination, Envelope, Message, Value};
 
+const USUAL_HEADER_BYTES: usize = 256;
 /// The last millisecond of the year 9999.
 const LATEST_EXPIRY: u64 = 253_402_300_799_999;
 
@@ -73,7 +74,9 @@ pub fn encode(message: &Message) -> serde_json::Result<(Vec<u8>, Cow<'_, [u8]>)>
         group: message.group.as_deref().map(Cow::from),
         envelope: Cow::Borrowed(&message.envelope),
     };
-    Ok((serde_json::to_vec(&headers)?, body))
+    let mut json = Vec::with_capacity(USUAL_HEADER_BYTES);
+    serde_json::to_writer(&mut json, &headers)?;
+    Ok((json, body))
 }
 
 /// The reverse of [`encode`].
