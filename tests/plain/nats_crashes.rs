@@ -188,6 +188,31 @@ async fn a_consumer_that_awaits_removed_messages_moves_on() {
     .await;
 }
 
+/// Server 2.9.10 stops counting a subject's messages once the first of their files is gone.
+#[tokio::test]
+async fn a_sound_consumer_with_a_large_backlog_is_left_alone() {
+    on_a_queue(async |scene| {
+        let (service, stream) = (&scene.service, scene.stream());
+        let large = (0..24).map(|_| Message::bytes(vec![0; 500_000]));
+        service.send(&service.queue, large).await;
+        service.mq.flush().await.unwrap();
+        for _ in 0..24 {
+            let mut consumer = service.consumer().await;
+            let delivery = consumer.receive().await.unwrap();
+            consumer.acknowledge(&[delivery]).await.unwrap();
+        }
+        let call = format!("CONSUMER.INFO.{stream}.handfast:{stream}");
+        let info = service
+            .nats()
+            .await
+            .request(format!("$JS.API.{call}"), "".into())
+            .await;
+        let info: serde_json::Value = serde_json::from_slice(&info.unwrap().payload).unwrap();
+        assert_eq!(info["delivered"]["consumer_seq"], 24, "it was replaced");
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn an_acknowledgement_from_before_a_restart_removes_no_other_message() {
     on_a_queue(async |scene| {

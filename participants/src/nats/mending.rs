@@ -91,13 +91,15 @@ impl Client {
         {
             return Ok(None);
         }
-        let (count, place) = (
-            number(&state["subjects"][subject]),
-            number(&state["first_seq"]),
-        );
-        let (wanted, deliveries) = tally(&consumer);
-        let surplus = i128::from(count) - wanted;
-        let symptom = if count > 0 && state["messages"] == count && passed(&consumer) >= place {
+        // Server 2.9.10 leaves a subject out once the first of its files is gone.
+        let count = match config["subjects"] == json!([subject]) {
+            true => state["messages"].as_u64(),
+            false => state["subjects"][subject].as_u64(),
+        };
+        let (place, (wanted, deliveries)) = (number(&state["first_seq"]), tally(&consumer));
+        let surplus = count.map_or(0, |count| i128::from(count) - wanted);
+        let is_all_ours = count.is_some_and(|count| count > 0 && state["messages"] == count);
+        let symptom = if is_all_ours && passed(&consumer) >= place {
             Symptom::PassedOver { place }
         } else if number(&state["last_seq"]) < number(&consumer["delivered"]["stream_seq"]) {
             Symptom::Rewound
