@@ -26,6 +26,8 @@ impl Client {
     }
 
     async fn remove_consumed(&self, name: &str) -> Result<(), ResourceError> {
+        // Taken first and kept, since after a restart a place may belong to another message.
+        let connection = self.connection().await?;
         let info = self.ask(&format!("STREAM.INFO.{name}"), Json::Null).await?;
         if info["config"]["retention"] != "limits" || number(&info["state"]["messages"]) < 2 {
             return Ok(());
@@ -45,20 +47,17 @@ impl Client {
         let end = (floors.min().unwrap_or_default().saturating_add(1))
             .min(number(&info["state"]["last_seq"]));
         // A purge would rewrite a file in place, with messages in it that are still wanted.
-        let call = format!("STREAM.MSG.DELETE.{name}");
+        let remove = |place: u64| {
+            let request = json!({ "seq": place, "no_erase": true }).to_string();
+            let subject = format!("$JS.API.STREAM.MSG.DELETE.{name}");
+            self.request(&connection, subject, request.into())
+        };
+        // The answers are not read, since another process may have come first.
         stream::iter(number(&info["state"]["first_seq"])..end)
-            .map(|place| self.remove_message(&call, place))
+            .map(remove)
             .buffered(REMOVALS_IN_FLIGHT)
+            .map_ok(drop)
             .try_collect()
             .await
-    }
-
-    /// The answer is not read, since another process may have come first.
-    async fn remove_message(&self, call: &str, place: u64) -> Result<(), ResourceError> {
-        let request = json!({ "seq": place, "no_erase": true }).to_string();
-        let (connection, subject) = (self.connection().await?, format!("$JS.API.{call}"));
-        self.request(&connection, subject, request.into())
-            .await
-            .map(drop)
     }
 }
