@@ -23,7 +23,6 @@ pub(in crate::postgres) struct Mail {
     acknowledged: BTreeMap<(i64, i64), Delivery>,
     /// The queues and topics whose consumers have more to do after the commit.
     to_wake: BTreeSet<String>,
-    last_destination: Option<Destination>,
     /// Statements that stand for acknowledgements on another broker.
     pub(in crate::postgres) statements: Vec<String>,
     /// The mail of each [`Lodger`](crate::Lodger), whose queues may be in another schema.
@@ -61,10 +60,7 @@ impl Mail {
         self.sends
             .push(to, message)
             .map_err(ResourceError::permanent)?;
-        if self.last_destination.as_ref() != Some(to) {
-            self.to_wake.insert(to.to_string());
-            self.last_destination = Some(to.clone());
-        }
+        self.to_wake.insert(to.to_string());
         Ok(self.sends.size() > BUFFER_BYTES)
     }
 
