@@ -202,12 +202,7 @@ async fn a_sound_consumer_with_a_large_backlog_is_left_alone() {
             consumer.acknowledge(&[delivery]).await.unwrap();
         }
         let call = format!("CONSUMER.INFO.{stream}.handfast:{stream}");
-        let info = service
-            .nats()
-            .await
-            .request(format!("$JS.API.{call}"), "".into())
-            .await;
-        let info: serde_json::Value = serde_json::from_slice(&info.unwrap().payload).unwrap();
+        let info = service.ask_nats(&call, json!({})).await;
         assert_eq!(info["delivered"]["consumer_seq"], 24, "it was replaced");
     })
     .await;

@@ -25,7 +25,7 @@ pub struct Received<T = Raw> {
 pub struct Raw;
 
 impl Received {
-    /// It copies the message, so that a handler which keeps it does not keep hold of the delivery.
+    /// It leaves the receipt behind, so that a handler which keeps it does not hold the delivery.
     pub(crate) fn of(delivery: &handfast_participants::Delivery) -> Self {
         let (message, source) = delivery.share();
         Self {
