@@ -128,6 +128,8 @@ pub(super) struct Attempt {
     is_open: bool,
     /// Whether it has voted yes, and has not been told to roll back.
     pub must_stay: bool,
+    /// Whether its worker has the next transaction's work in hand.
+    pub is_followed: bool,
 }
 
 impl Attempt {
@@ -140,6 +142,7 @@ impl Attempt {
             claimed: Vec::new(),
             is_open: false,
             must_stay: false,
+            is_followed: false,
         }
     }
 
@@ -240,6 +243,11 @@ impl Attempt {
         if let Err(failure) = &reply {
             self.note(failure);
         }
+        if checked.is_err() {
+            // If the complaint is of an earlier commit, that voids this branch's deliveries first,
+            // so that none of them takes the blame.
+            drop(connection.quiet_commits.write().await);
+        }
         checked.and(reply)
     }
 
@@ -262,8 +270,16 @@ impl Attempt {
                     let _ = link.connection.settle().await;
                 }
             }
-            let kind = self.client.settings.kind;
-            let finished = recovery::finish(self.connection(), kind, verb, &self.tx).await;
+            let (connection, kind) = (&*self.lease.connection, self.client.settings.kind);
+            // Only on a consumer's connection is the next branch likely to follow.
+            let is_followed = self.is_followed && !self.links.is_empty();
+            let _until_noted;
+            let finished = if is_followed && (kind, verb) == (Kind::Classic, Verb::Commit) {
+                _until_noted = connection.quiet_commits.read().await;
+                recovery::commit_quietly(connection, &self.tx).await
+            } else {
+                recovery::finish(connection, kind, verb, &self.tx).await
+            };
             if let Err(failure) = finished {
                 self.note(&failure);
                 self.is_open = !failure.is_unknown_xid() && !failure.is_rollback_only();

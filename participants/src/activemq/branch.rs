@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use handfast_coordinator::ResourceError;
-use handfast_coordinator::participant::{Branch, CommitFailure, Content, Finish, Vote, Work};
+use handfast_coordinator::participant::{Branch, CommitFailure, Content, Finish, Keep, Vote, Work};
 use tokio::sync::Mutex;
 
 use super::attempt::{Attempt, Batch};
@@ -25,6 +25,7 @@ const XA_RDONLY: i32 = 3;
 pub(super) struct BrokerBranch {
     client: Arc<Client>,
     xid: WireXid,
+    keep: Option<Keep>,
     state: Mutex<State>,
 }
 
@@ -60,9 +61,14 @@ impl State {
 }
 
 impl BrokerBranch {
-    pub fn new(client: Arc<Client>, xid: WireXid) -> Self {
+    pub fn new(client: Arc<Client>, xid: WireXid, keep: Option<Keep>) -> Self {
         let state = Mutex::default();
-        Self { client, xid, state }
+        Self {
+            client,
+            xid,
+            keep,
+            state,
+        }
     }
 
     /// Writes the work, and `last` right behind it. Gives the reply to `last` once every part of
@@ -159,6 +165,7 @@ impl Branch for BrokerBranch {
         match reply {
             Some(Reply::Integer(XA_OK)) => {
                 attempt.must_stay = true;
+                attempt.is_followed = self.keep.as_ref().is_some_and(Keep::is_wanted);
                 let server = attempt.connection().server.clone();
                 Ok(Vote::Prepared {
                     server,

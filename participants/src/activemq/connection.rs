@@ -1,37 +1,22 @@
 //! One connection: commands go into a buffer without waiting, and answers find their way back.
-//!
-//! # The fence
-//!
-//! Asking Classic to answer a persistent send or acknowledgement costs a disk flush each. Without
-//! that, it reports a failure as a connection error, which waits in the queue of outgoing
-//! messages while the answer to a later prepare overtakes it. So each run of such commands ends
-//! with a pull on a topic that nobody sends to. Its "no message" passes through the same queue,
-//! after any error. Counting producer acknowledgements would not do: a virtual destination gives
-//! none or several for one send, and acknowledgements give none.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use handfast_coordinator::ResourceError;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, RwLock, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::failure::{Failure, unsendable};
-use super::openwire::{
-    Address, CodecError, ConsumerInfo, Dispatch, Encoder, Exception, Incoming, Reply, TxId, Verb,
-};
+use super::fence::{self, Fence};
+use super::openwire::{CodecError, ConsumerInfo, Dispatch, Encoder, Incoming, Reply, TxId, Verb};
 use super::outlet::Outlet;
 use super::settings::Kind;
 use super::socket::Writer;
-
-/// The id of the fence's consumer. Real ones count from 1.
-const FENCE_CONSUMER: i64 = 0;
-/// Users need rights on the advisory topics anyway, and networks of brokers do not forward them.
-const FENCE_TOPIC: &str = "ActiveMQ.Advisory.Handfast";
 
 /// The reply to a command, once it comes.
 pub(super) type Answer = oneshot::Receiver<Reply>;
@@ -58,6 +43,8 @@ pub(super) struct Connection {
     pub timeout: Duration,
     /// Counts the connections that have yet to finish their goodbye.
     pub closing: TaskTracker,
+    /// Shared by the commits that wait for a later branch's fence, until they have acted on it.
+    pub quiet_commits: RwLock<()>,
 }
 
 /// What a connection shares with the task that serves its socket.
@@ -74,13 +61,10 @@ pub(super) struct Wire {
     /// Absent while someone writes through it.
     pub outlet: Option<Outlet>,
     kind: Kind,
-    fence: Option<Address>,
+    pub fence: Option<Fence>,
     last_command: i32,
     last_consumer: i64,
     answers: HashMap<i32, oneshot::Sender<Reply>>,
-    fences: VecDeque<oneshot::Sender<Reply>>,
-    /// The first error since the last fence.
-    complaint: Option<Exception>,
     listeners: HashMap<i64, Weak<dyn Listener>>,
     pub failure: Option<ResourceError>,
     goodbye: Option<TaskTrackerToken>,
@@ -121,11 +105,8 @@ impl Wire {
 
     /// Adds to `checks` an answer that fails if any work since the last fence did.
     pub fn fence(&mut self, checks: &mut Vec<Answer>) -> Result<(), CodecError> {
-        if let Some(topic) = &self.fence {
-            self.out.pull(FENCE_CONSUMER, topic)?;
-            let (sender, answer) = oneshot::channel();
-            self.fences.push_back(sender);
-            checks.push(answer);
+        if let Some(fence) = &mut self.fence {
+            checks.push(fence.pull(&mut self.out)?);
         }
         Ok(())
     }
@@ -160,10 +141,8 @@ impl Shared {
                 kind,
                 fence: None,
                 last_command: 0,
-                last_consumer: FENCE_CONSUMER,
+                last_consumer: fence::CONSUMER,
                 answers: HashMap::new(),
-                fences: VecDeque::new(),
-                complaint: None,
                 listeners: HashMap::new(),
                 failure: None,
                 goodbye: None,
@@ -187,14 +166,12 @@ impl Shared {
                 (None, Reply::Failed(exception)) => return Err(fatal(exception)),
                 (None, _) => {}
             },
-            Incoming::Error(exception) if wire.fence.is_some() => {
-                wire.complaint.get_or_insert(exception);
-            }
-            Incoming::Error(exception) => return Err(fatal(exception)),
-            Incoming::Dispatch(FENCE_CONSUMER, _) => {
-                if let Some(sender) = wire.fences.pop_front() {
-                    drop(sender.send(wire.complaint.take().map_or(Reply::Done, Reply::Failed)));
-                }
+            Incoming::Error(exception) => match &mut wire.fence {
+                Some(fence) => fence.note_error(exception),
+                None => return Err(fatal(exception)),
+            },
+            Incoming::Dispatch(fence::CONSUMER, _) => {
+                wire.fence.iter_mut().for_each(Fence::note_pulled);
             }
             Incoming::Dispatch(consumer, dispatch) => {
                 let listener = wire.listeners.get(&consumer).and_then(Weak::upgrade);
@@ -222,10 +199,7 @@ impl Shared {
         wire.failure.get_or_insert_with(|| cause.clone());
         wire.out.take();
         wire.outlet = None;
-        let unanswered = (
-            std::mem::take(&mut wire.answers),
-            std::mem::take(&mut wire.fences),
-        );
+        let unanswered = (std::mem::take(&mut wire.answers), wire.fence.take());
         let listeners = std::mem::take(&mut wire.listeners);
         drop(wire);
         self.failed.cancel();
@@ -339,25 +313,6 @@ impl Connection {
             })
             .transpose()
         });
-    }
-
-    /// Sets up the fence on Classic. If the user may not, every command gets its own answer.
-    pub async fn raise_fence(&self) -> Result<(), Failure> {
-        let address = Address::topic(FENCE_TOPIC);
-        let info = ConsumerInfo::new(FENCE_CONSUMER, &address, 0);
-        match self
-            .wait(self.ask(|out, reply| out.consumer_info(reply, &info))?)
-            .await
-        {
-            Ok(_) => self.shared.wire.lock().fence = Some(address),
-            Err(Failure::Refused(cause)) => tracing::warn!(
-                %cause,
-                "cannot consume from the topic {FENCE_TOPIC}, so every send and acknowledgement \
-                 costs the broker a disk flush"
-            ),
-            Err(lost) => return Err(lost),
-        }
-        Ok(())
     }
 }
 

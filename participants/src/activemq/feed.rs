@@ -196,7 +196,10 @@ impl Feed {
             subscription: durable.as_ref(),
             ..ConsumerInfo::new(connection.consumer_id(), &address, prefetch)
         };
-        let link = Link::open(connection, &info).await?;
+        // Artemis gains nothing by it, and counts each prefetched message against its limit.
+        let refills_at_once =
+            self.options.prefetch.is_none() && self.client.settings.kind == Kind::Classic;
+        let link = Link::open(connection, &info, refills_at_once).await?;
         *self.link.lock() = Some(link.clone());
         Ok(Some(link))
     }
@@ -259,7 +262,7 @@ impl Receiver for FeedReceiver {
             global: uuid::Uuid::new_v4().to_string().into(),
             branch: "acknowledge".into(),
         };
-        let branch = BrokerBranch::new(self.feed.client.clone(), xid);
+        let branch = BrokerBranch::new(self.feed.client.clone(), xid, None);
         for delivery in deliveries {
             branch.acknowledge(delivery).await?;
         }

@@ -132,5 +132,6 @@ async fn greet(
         max_frame: settings.max_frame.min(max_frame.unwrap_or(usize::MAX)),
         timeout: settings.timeout,
         closing: closing.clone(),
+        quiet_commits: Default::default(),
     })
 }

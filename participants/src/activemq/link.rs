@@ -27,6 +27,9 @@ pub(super) struct Link {
     prefetch: usize,
     /// Whether one receiver at a time may hold messages, as if they were all of one group.
     is_exclusive: bool,
+    /// Whether messages that are taken together are replaced together. Otherwise each commit brings
+    /// one, which wakes the broker's dispatcher and this process for it alone.
+    refills_at_once: bool,
     inbox: Mutex<Inbox>,
 }
 
@@ -67,6 +70,7 @@ impl Link {
     pub async fn open(
         connection: Arc<Connection>,
         info: &ConsumerInfo<'_>,
+        refills_at_once: bool,
     ) -> Result<Arc<Self>, ResourceError> {
         let link = Arc::new(Self {
             connection,
@@ -74,6 +78,7 @@ impl Link {
             changed: Notify::new(),
             prefetch: info.prefetch as usize,
             is_exclusive: info.exclusive,
+            refills_at_once,
             inbox: Mutex::default(),
         });
         let listener: Weak<Self> = Arc::downgrade(&link);
@@ -139,21 +144,30 @@ impl Link {
             });
             inbox.held.insert(arrival, entry);
         }
-        if holds.is_empty() && inbox.ready.is_empty() {
-            self.widen(inbox, max);
+        let unclaimed = inbox.held.len() - inbox.claimed;
+        if holds.is_empty()
+            && inbox.ready.is_empty()
+            && unclaimed >= self.prefetch + inbox.extension
+        {
+            // Credit comes back only when a transaction ends. A caller that holds all of it and
+            // asks for more would wait for ever.
+            self.widen(inbox, max.min(self.prefetch));
+        } else if holds.len() > 1 && self.refills_at_once {
+            self.widen(
+                inbox,
+                holds
+                    .len()
+                    .min(inbox.held.len().saturating_sub(inbox.extension)),
+            );
         }
         holds
     }
 
-    /// Credit comes back only when a transaction ends. A caller that holds all of it and asks for
-    /// more would wait for ever, so the broker is given more.
-    fn widen(&self, inbox: &mut Inbox, wanted: usize) {
-        if inbox.held.len() - inbox.claimed < self.prefetch + inbox.extension {
-            return;
-        }
-        if let Some(entry) = inbox.held.values().rev().find(|entry| !entry.is_claimed) {
-            let more = wanted.min(self.prefetch);
-            (0..more).for_each(|_| self.tell(AckKind::Delivered, &entry.dispatch.receipt));
+    /// Lets the broker send `more` now. As many later commits then bring no credit back.
+    fn widen(&self, inbox: &mut Inbox, more: usize) {
+        let unclaimed = inbox.held.values().rev().find(|entry| !entry.is_claimed);
+        if let (Some(entry), Ok(credit @ 1..)) = (unclaimed, more.try_into()) {
+            self.tell(AckKind::Delivered(credit), &entry.dispatch.receipt);
             inbox.extension += more;
         }
     }

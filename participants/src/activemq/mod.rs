@@ -22,6 +22,7 @@ mod convert;
 mod doctor;
 mod failure;
 mod feed;
+mod fence;
 mod handshake;
 mod link;
 mod openwire;

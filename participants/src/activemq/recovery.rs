@@ -14,6 +14,7 @@ use handfast_coordinator::participant::{
 use handfast_coordinator::{LogId, ResourceError, Xid};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
+use tokio::time::timeout;
 
 use super::branch::BrokerBranch;
 use super::client::Client;
@@ -22,6 +23,9 @@ use super::doctor;
 use super::failure::Failure;
 use super::openwire::{Reply, TxId, Verb, WireXid};
 use super::settings::Kind;
+
+/// How long a quiet commit waits for the next branch's fence before it writes its own.
+const FOLLOWER_WAIT: Duration = Duration::from_millis(25);
 
 pub(super) struct Manager {
     name: String,
@@ -74,10 +78,8 @@ impl Participant for Manager {
     }
 
     async fn start(&self, context: &BranchContext) -> Result<Box<dyn Branch>, ResourceError> {
-        Ok(Box::new(BrokerBranch::new(
-            self.client.clone(),
-            to_wire(&context.xid),
-        )))
+        let (xid, keep) = (to_wire(&context.xid), context.keep.clone());
+        Ok(Box::new(BrokerBranch::new(self.client.clone(), xid, keep)))
     }
 
     async fn recover(&self) -> Result<Scan, ResourceError> {
@@ -149,6 +151,38 @@ pub(super) async fn finish(
         Ok(answers)
     })?;
     connection.check(answers).await
+}
+
+/// Commits a branch that another will follow on its connection. Classic is not asked to answer,
+/// since that branch's fence tells as much, and each answer wakes this process.
+pub(super) async fn commit_quietly(connection: &Connection, tx: &TxId) -> Result<(), Failure> {
+    let mut answer = connection.write_now(|wire| match &mut wire.fence {
+        Some(fence) => {
+            wire.out.transaction(None, Verb::Commit, Some(tx))?;
+            Ok(fence.next_pull())
+        }
+        None => wire.verb(Verb::Commit, tx),
+    })?;
+    let heard = match timeout(FOLLOWER_WAIT, &mut answer).await {
+        Ok(Ok(Reply::Done)) => return Ok(()),
+        Ok(Ok(Reply::Failed(exception))) => Err(Failure::Refused(exception)),
+        Ok(_) => Err(connection
+            .abort("the broker did not answer a commit")
+            .into()),
+        Err(_) => {
+            connection.write_now(|wire| wire.fence(&mut Vec::new()))?;
+            connection.wait(answer).await.map(drop)
+        }
+    };
+    match (&heard, tx) {
+        // The complaint may be of the next branch's work.
+        (Err(failure @ Failure::Refused(_)), TxId::Xa(xid))
+            if !failure.mentions(&["XAException"]) && !list(connection).await?.contains(xid) =>
+        {
+            Ok(())
+        }
+        _ => heard,
+    }
 }
 
 /// Artemis goes on listing a branch that an operator finished, but denies knowing it.

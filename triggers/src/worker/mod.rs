@@ -216,11 +216,12 @@ impl Worker {
             if !self.runtime.control.borrow().may_work() {
                 return Err(Halt::Paused);
             }
-            // With the next message in hand, its BEGIN can travel with this one's commit.
-            let takes_ahead = self.is_busy && self.hand.len() <= self.batch_limit;
-            if self.hand.is_empty() || takes_ahead {
+            if self.hand.is_empty() {
                 self.receive().await?;
-                self.renew_worn().await;
+            }
+            // With the next message in hand, its BEGIN can travel with this one's commit.
+            if self.is_busy && (1..=self.batch_limit).contains(&self.hand.len()) {
+                self.receive().await?;
             }
             if !self.hand.is_empty() && self.runtime.control.borrow().may_work() {
                 self.advance().await?;
@@ -260,6 +261,7 @@ impl Worker {
         let deliveries = deliveries.ok_or(Halt::Drained)?.into_iter();
         let suspicion = &mut self.suspicion;
         (self.hand).extend(deliveries.map(|it| Item::new(settings, &resource, it, suspicion)));
+        self.renew_worn().await;
         Ok(())
     }
 

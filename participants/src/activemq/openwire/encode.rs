@@ -279,14 +279,19 @@ impl Encoder {
         kind: AckKind,
         receipt: &Receipt,
     ) -> Result<()> {
+        let (kind, count) = match kind {
+            AckKind::Delivered(credit) => (0, credit),
+            AckKind::Consumed => (2, 1),
+            AckKind::Expired => (6, 1),
+        };
         self.command(tag::MESSAGE_ACK, reply, |out, connection| {
             out.put_slice(&receipt.destination);
             put_tx(out, connection, tx)?;
             put_id(out, tag::CONSUMER_ID, connection, &[ONLY, consumer])?;
-            out.put_u8(kind as u8);
+            out.put_u8(kind);
             out.put_slice(&receipt.message_id);
             out.put_slice(&receipt.message_id);
-            out.put_i32(1);
+            out.put_i32(count);
             out.put_zeros(1); // No poison cause.
             Ok(())
         })

@@ -135,12 +135,12 @@ pub enum Verb {
 /// What an acknowledgement says of its message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AckKind {
-    /// Not consumed, but the broker may send one more.
-    Delivered = 0,
+    /// Not consumed, but the broker may send this many more.
+    Delivered(i32),
     /// Consumed.
-    Consumed = 2,
+    Consumed,
     /// It expired before anyone processed it.
-    Expired = 6,
+    Expired,
 }
 
 /// What identifies a durable subscription.
