@@ -1,9 +1,9 @@
 use std::time::Duration;
 
 use handfast::{ConsumerOptions, Destination, ErrorKind, Message, Redeliveries, Source};
-use handfast_chaos::eventually;
+use handfast_chaos::{PATIENCE, eventually};
 
-use crate::support::{assert_fails, assert_quiet, drain, name, next, rigs, texts};
+use crate::support::{QUIET, assert_fails, assert_quiet, drain, name, next, rigs, texts};
 
 fn prefetch(messages: usize) -> ConsumerOptions {
     ConsumerOptions::default().with_prefetch(messages)
@@ -273,5 +273,23 @@ async fn many_rollbacks_after_prepare_neither_lose_nor_repeat_a_message() {
         })
         .await;
         assert_eq!(rig.waiting(&output).await, ["m"]);
+    }
+}
+
+#[tokio::test]
+async fn however_messages_are_taken_no_more_than_the_prefetch_wait() {
+    for rig in rigs().await {
+        let mut consumer = rig.consume(&rig.queue_of("in", &["m"; 100]).await).await;
+        let mut consumed = 0;
+        while consumed < 40 {
+            // Giving messages back must not earn their credit twice.
+            drop(consumer.receive_batch(5, PATIENCE).await.unwrap());
+            let batch = consumer.receive_batch(5, PATIENCE).await.unwrap();
+            consumer.acknowledge(&batch).await.unwrap();
+            consumed += batch.len();
+        }
+        tokio::time::sleep(QUIET).await;
+        let waiting = consumer.receive_batch(100, PATIENCE).await.unwrap();
+        assert!((1..=16).contains(&waiting.len()), "{}", waiting.len());
     }
 }

@@ -6,6 +6,7 @@ mod connections;
 mod consuming;
 mod failures;
 mod interop;
+mod lanes;
 mod refusals;
 mod sending;
 mod support;

@@ -1,6 +1,8 @@
 import java.io.File;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.BrokerFilter;
@@ -18,6 +20,7 @@ import org.apache.activemq.command.ConnectionInfo;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
+import org.apache.activemq.command.TransactionId;
 import org.apache.activemq.store.kahadb.KahaDBPersistenceAdapter;
 import org.apache.activemq.transaction.Synchronization;
 
@@ -63,6 +66,7 @@ public final class Classic {
 
     private static final class Refusals extends BrokerFilter {
         private final AtomicInteger acks = new AtomicInteger();
+        private final Set<TransactionId> balking = ConcurrentHashMap.newKeySet();
 
         Refusals(Broker next) {
             super(next);
@@ -81,7 +85,18 @@ public final class Classic {
             if (message.getDestination().getPhysicalName().startsWith("forbidden.")) {
                 throw new SecurityException("not authorized to write to " + message.getDestination());
             }
+            if (message.getDestination().getPhysicalName().startsWith("balky.")) {
+                balking.add(message.getTransactionId());
+            }
             super.send(exchange, message);
+        }
+
+        @Override
+        public void commitTransaction(ConnectionContext context, TransactionId id, boolean onePhase) throws Exception {
+            if (balking.remove(id)) {
+                throw new UnsupportedOperationException("this commit is refused");
+            }
+            super.commitTransaction(context, id, onePhase);
         }
 
         @Override

@@ -78,6 +78,7 @@ impl Product {
 /// | `blocking.` | both | Past 100 kB, senders are made to wait. |
 /// | `full.` | Artemis | Past 100 kB, sends are refused. |
 /// | `fickle.` | Classic | Every second acknowledgement is refused. |
+/// | `balky.` | Classic | The first commit of a branch that sends there is refused. |
 /// | `sluggish.` | Classic | A rollback takes half a second to bring a message back. |
 ///
 /// Classic takes frames of up to 10 MiB, and keeps the user `guest` from its advisory topics.

@@ -1,0 +1,102 @@
+//! A busy worker's commit on Classic, which only the next branch's fence confirms.
+
+use handfast::{
+    BoxError, Consumer, Coordinator, Delivery, ErrorKind, Lane, Message, Options, Postgres, sqlx,
+};
+use handfast_chaos::PATIENCE;
+use handfast_chaos::servers::{self, ActiveMq, Product};
+
+use crate::support::{Rig, assert_fails, assert_quiet, drain, name, next, texts};
+
+struct Worker {
+    rig: Rig<'static>,
+    db: Postgres,
+    lane: Lane,
+    consumer: Consumer,
+    hand: [Delivery; 2],
+}
+
+impl Worker {
+    async fn start(user: &str) -> Self {
+        let classic = ActiveMq::shared(Product::Classic).await.unwrap();
+        let rig = Rig::at(classic, &classic.url().replace("admin:", user));
+        let server = servers::Postgres::shared().await.unwrap();
+        let url = server.fresh_database().await.unwrap();
+        let db = Postgres::open("db", &url).unwrap();
+        let builder = Coordinator::builder("tests", &url).register(&db);
+        let coordinator = builder.register(&rig.mq).start().await.unwrap();
+        let mut consumer = rig.consume(&rig.queue_of("in", &["a", "b"]).await).await;
+        Self {
+            lane: coordinator.lane(Options::default()),
+            hand: [next(&mut consumer).await, next(&mut consumer).await],
+            consumer,
+            rig,
+            db,
+        }
+    }
+
+    async fn relay(&self, place: usize, to: &str) -> Result<(), BoxError> {
+        let (tx, delivery) = (self.lane.begin()?, &self.hand[place]);
+        let write = sqlx::query("select pg_current_xact_id()::text");
+        write.execute(&mut *tx.enlist(&self.db).await?).await?;
+        let mq = tx.enlist(&self.rig.mq).await?;
+        mq.acknowledge(delivery).await?;
+        let text = delivery.body.as_text().unwrap();
+        mq.send(to, Message::text(text)).await?;
+        self.lane.expect_more();
+        Ok(tx.commit().await?)
+    }
+
+    async fn rest(&self) {
+        let rested = tokio::time::timeout(PATIENCE, self.lane.rest()).await;
+        rested.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_commit_is_confirmed_even_if_nothing_follows_it() {
+    // A guest cannot have the fence.
+    for user in ["admin:", "guest:"] {
+        let (worker, out) = (Worker::start(user).await, name("out"));
+        worker.relay(0, &out).await.unwrap();
+        worker.rest().await;
+        assert_eq!(worker.hand.each_ref().map(Delivery::is_held), [false, true]);
+        assert_eq!(worker.rig.waiting(&out).await, ["a"]);
+    }
+}
+
+#[tokio::test]
+async fn a_refused_send_is_not_held_against_the_commit_before_it() {
+    let (mut worker, out) = (Worker::start("admin:").await, name("out"));
+    let forbidden = name("forbidden");
+    worker.relay(0, &out).await.unwrap();
+    assert_fails(
+        worker.relay(1, &forbidden).await,
+        ErrorKind::Setup,
+        &forbidden,
+    );
+    worker.rest().await;
+    // A failed commit would have reopened the consumer, and voided this delivery.
+    worker.relay(1, &out).await.unwrap();
+    worker.rest().await;
+    assert_eq!(worker.rig.waiting(&out).await, ["a", "b"]);
+    assert_quiet(&mut worker.consumer).await;
+}
+
+#[tokio::test]
+async fn a_refused_commit_is_repeated_and_the_next_message_takes_no_blame() {
+    let (mut worker, balky) = (Worker::start("admin:").await, name("balky"));
+    let out = name("out");
+    worker.relay(0, &balky).await.unwrap();
+    // It commits only if it was too late to share its fence.
+    let (sent, back) = match worker.relay(1, &out).await {
+        Ok(()) => (vec!["b"], vec![]),
+        Err(_) => (vec![], vec!["b"]),
+    };
+    // A trigger charges no attempt to a delivery that is void.
+    assert!(!worker.hand[1].is_held());
+    worker.rest().await;
+    assert_eq!(worker.rig.waiting(&balky).await, ["a"]);
+    assert_eq!(worker.rig.waiting(&out).await, sent);
+    assert_eq!(texts(&drain(&mut worker.consumer, back.len()).await), back);
+}
