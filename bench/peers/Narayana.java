@@ -94,7 +94,7 @@ public final class Narayana {
         XAConnection connect() throws Exception {
             java.net.URI url = java.net.URI.create(broker);
             String address = "tcp://" + url.getHost() + ":" + url.getPort();
-            int prefetch = Math.max(32, 2 * batch);
+            int prefetch = Math.max(32, 3 * batch);
             XAConnectionFactory factory = url.getScheme().equals("artemis")
                     ? new org.apache.activemq.artemis.jms.client.ActiveMQXAConnectionFactory(
                             address + "?consumerWindowSize=" + 1024 * prefetch)

@@ -108,7 +108,7 @@ impl Client {
                 let consumer = match slot {
                     Some(consumer) => consumer,
                     None => {
-                        let prefetch = u16::try_from(most.max(2 * batch))?;
+                        let prefetch = u16::try_from(most.max(3 * batch))?;
                         channel.basic_qos(prefetch, Default::default()).await?;
                         let (options, arguments) = Default::default();
                         let consume =

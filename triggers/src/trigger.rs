@@ -93,7 +93,7 @@ impl<S: Clone + Send + Sync + 'static> Trigger<S> {
         self.set(|it| it.batch = messages)
     }
 
-    /// How many messages the broker may push ahead to each worker. The default is two batches, or
+    /// How many messages the broker may push ahead to each worker. The default is three batches, or
     /// without batches the transport's own. Use 1 to spread slow messages evenly.
     pub fn prefetch(self, messages: usize) -> Self {
         self.set(|it| it.prefetch = Some(messages))

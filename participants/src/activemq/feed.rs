@@ -189,7 +189,7 @@ impl Feed {
             .options
             .prefetch
             .unwrap_or(DEFAULT_PREFETCH)
-            .clamp(1, 2 * MAX_BATCH);
+            .clamp(1, 3 * MAX_BATCH);
         let info = ConsumerInfo {
             exclusive: self.options.exclusive,
             selector: self.options.selector.as_deref(),

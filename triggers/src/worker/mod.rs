@@ -164,8 +164,9 @@ impl Worker {
         let settings = &self.runtime.settings;
         let mut options = ConsumerOptions::default().with_exclusive(settings.is_serial());
         options.selector = settings.selector.clone();
+        // One batch is committing, one is running, and the next has to be in hand.
         options.prefetch =
-            (settings.prefetch).or((settings.batch > 1).then_some(2 * settings.batch));
+            (settings.prefetch).or((settings.batch > 1).then_some(3 * settings.batch));
         let open = async {
             if settings.is_serial() {
                 self.await_predecessors().await?;
