@@ -1,13 +1,10 @@
 //! Errors, classified by what the caller should do next.
 
-use std::convert::identity;
 use std::error::Error as StdError;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, iter};
 
-use futures_util::FutureExt;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::MySqlDatabaseError;
 
@@ -162,29 +159,6 @@ impl StdError for ResourceError {
 impl From<sqlx::Error> for ResourceError {
     fn from(error: sqlx::Error) -> Self {
         Self::new(ErrorKind::of_sqlx(&error), error)
-    }
-}
-
-/// Turns a panic in a participant into the failure that `failed` makes. Unwinding instead would
-/// leave the transaction's other branches with nobody to finish them.
-pub(crate) async fn contained<T, E>(
-    call: impl Future<Output = Result<T, E>>,
-    failed: impl FnOnce(ResourceError) -> E,
-) -> Result<T, E> {
-    let answer = AssertUnwindSafe(call).catch_unwind().await;
-    answer.unwrap_or_else(|_| Err(failed(ResourceError::permanent("the participant panicked"))))
-}
-
-/// Fails as [`ErrorKind::Unavailable`] unless `work` is done within `limit`.
-pub fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, ResourceError>>,
-) -> impl Future<Output = Result<T, ResourceError>> {
-    // Unboxed, each level of nesting would multiply the size of the caller's future.
-    let work = Box::pin(work);
-    async move {
-        let answer = tokio::time::timeout(limit, contained(work, identity)).await;
-        answer.map_err(|_| ResourceError::unavailable(format!("no answer within {limit:.1?}")))?
     }
 }
 

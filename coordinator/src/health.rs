@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use crate::error::within;
+use crate::limits::within;
 use crate::{Coordinator, Error};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

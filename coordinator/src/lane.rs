@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use crate::{Coordinator, Error, Options, Transaction};
 
@@ -68,7 +68,8 @@ impl Drop for Lane {
 pub(crate) struct LaneState {
     expects_more: AtomicBool,
     kept: Mutex<Vec<(usize, Box<dyn Any + Send>)>>,
-    unfinished: watch::Sender<usize>,
+    unfinished: AtomicUsize,
+    finished: Notify,
 }
 
 impl LaneState {
@@ -77,17 +78,18 @@ impl LaneState {
     }
 
     pub(crate) async fn earlier_finished(&self) {
-        // The sender is `self`, so the channel cannot close.
-        let _ = self
-            .unfinished
-            .subscribe()
-            .wait_for(|&count| count == 0)
-            .await;
+        loop {
+            let finished = self.finished.notified();
+            if self.unfinished.load(Ordering::SeqCst) == 0 {
+                return;
+            }
+            finished.await;
+        }
     }
 
     /// Holds back the lane's later decisions until the turn is dropped.
     pub(crate) fn take_turn(self: &Arc<Self>) -> Turn {
-        self.unfinished.send_modify(|count| *count += 1);
+        self.unfinished.fetch_add(1, Ordering::SeqCst);
         Turn(self.clone())
     }
 }
@@ -96,7 +98,8 @@ pub(crate) struct Turn(Arc<LaneState>);
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.unfinished.send_modify(|count| *count -= 1);
+        self.0.unfinished.fetch_sub(1, Ordering::SeqCst);
+        self.0.finished.notify_waiters();
     }
 }
 

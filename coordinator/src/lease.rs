@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::error::within;
+use crate::limits::within;
 use crate::log::Log;
 use crate::postgres::{Connections, READ_COMMITTED, bigint_array, interval, literal};
 use crate::{ResourceError, TransactionId};

@@ -12,6 +12,7 @@ mod finish;
 mod health;
 mod lane;
 mod lease;
+mod limits;
 mod log;
 mod options;
 pub mod participant;

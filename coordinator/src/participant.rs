@@ -13,17 +13,19 @@
 //! whatever would keep [`Participant::commit`] or [`Participant::rollback`] from finishing it.
 
 use std::any::Any;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use crate::admin::{Decision, Finding, Holding};
-pub use crate::error::within;
 pub use crate::lane::Keep;
+use crate::limits::before;
+pub use crate::limits::within;
 use crate::{Coordinator, Error, Isolation, LogId, ResourceError, Transaction, Xid};
 
 /// A resource manager that can prepare: XA's `xa_switch`.
@@ -239,9 +241,8 @@ impl BranchContext {
         if Instant::now() >= self.deadline {
             return Err(timed_out);
         }
-        tokio::time::timeout_at(self.deadline, work)
-            .await
-            .or(Err(timed_out))
+        let done = before(|| sleep_until(self.deadline), pin!(work)).await;
+        done.ok_or(timed_out)
     }
 }
 

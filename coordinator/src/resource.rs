@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::Instant;
 
-use crate::error::within;
+use crate::limits::within;
 use crate::log::Log;
 use crate::participant::{Finish, Participant, PreparedId, Scan};
 use crate::protocol::Decision;

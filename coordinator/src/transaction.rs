@@ -120,7 +120,10 @@ impl Transaction {
             &self.ledger,
         );
         let context = BranchContext {
-            xid: Xid::of_branch(shared.log.id, ledger.id, resource.name()),
+            xid: match self.slots.iter().find_map(Slot::get) {
+                Some((other, _)) => other.xid.sibling(resource.name()),
+                None => Xid::of_branch(shared.log.id, ledger.id, resource.name()),
+            },
             service: shared.lease.service.clone(),
             isolation: self.isolation,
             timeout: ledger.timeout,

@@ -116,6 +116,15 @@ impl Xid {
         }
     }
 
+    /// The xid of the same transaction's branch on another resource.
+    pub(crate) fn sibling(&self, resource: &str) -> Self {
+        Self {
+            format_id: self.format_id,
+            global_id: self.global_id.clone(),
+            qualifier: resource.as_bytes().into(),
+        }
+    }
+
     /// Tells which transaction manager's format the two parts are in.
     pub fn format_id(&self) -> i32 {
         self.format_id

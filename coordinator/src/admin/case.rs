@@ -108,7 +108,7 @@ fn assess(
     let is_unseen = |branch: &BranchView| branch.state == BranchState::Unknown;
     // A live owner confirms its own branches, and says so with its next renewal.
     let is_unconfirmed = unacknowledged.is_some()
-        && (standing.record.as_ref()).is_some_and(|record| !record.wave().is_empty())
+        && (standing.record.as_ref()).is_some_and(|record| !record.is_finished())
         && (!is_owner_at_work || case.branches.iter().any(is_unseen));
     if held.is_empty() && !is_unconfirmed {
         return (State::Finished, epitaph(dossier, is_owner_at_work).into());

@@ -8,8 +8,8 @@ use futures_util::future::{BoxFuture, join_all};
 use serde::Serialize;
 
 use super::Admin;
-use crate::error::within;
 use crate::lease::Lease;
+use crate::limits::within;
 use crate::log::Log;
 use crate::participant::{BranchContext, Enlist, Participant};
 use crate::postgres::{Connections, check_grants, check_server};

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::{Admin, Case, Holding, LogState, Overview, ResourceState, case, foreign};
-use crate::error::within;
+use crate::limits::within;
 use crate::log::{Dossier, Log, Owners};
 use crate::participant::{Content, Prepared, PreparedId, Scan};
 use crate::resource::{CALL_TIMEOUT, Resource};

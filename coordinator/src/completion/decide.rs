@@ -1,14 +1,15 @@
 //! From the end of the work to a known outcome.
 
 use std::convert::identity;
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::{Completion, outage_backoff};
-use crate::error::{contained, within};
+use crate::limits::{before, contained, within};
 use crate::log::Entry;
 use crate::participant::{CommitFailure, Vote};
 use crate::protocol::{Ballot, BranchState, Candidate, Decision, Owner, Report, Step};
@@ -25,14 +26,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Completion<'_> {
     /// Returns no decision only if it can never be learned. The caller has been told so by then.
     pub(super) async fn decide(&mut self) -> (Option<Decision>, Vec<BranchState>) {
-        let ends = join_all(self.branches.iter().map(|enlisted| self.end(enlisted))).await;
-        let candidates = match ends.into_iter().collect::<Result<Vec<_>, _>>() {
-            Ok(candidates) => candidates,
-            Err(error) => {
-                self.cause = Some(error);
-                return (Some(Decision::Abort), Vec::new());
+        let mut candidates = Vec::with_capacity(self.branches.len());
+        for enlisted in &self.branches {
+            match self.end(enlisted).await {
+                Ok(candidate) => candidates.push(candidate),
+                Err(error) => {
+                    self.cause = Some(error);
+                    return (Some(Decision::Abort), Vec::new());
+                }
             }
-        };
+        }
         let mut owner = Owner::new(candidates.clone());
         loop {
             let began_at = Instant::now();
@@ -55,23 +58,23 @@ impl Completion<'_> {
     async fn in_time<T>(
         &self,
         enlisted: &Enlisted,
-        call: impl Future<Output = Result<T, ResourceError>>,
+        call: impl Future<Output = Result<T, ResourceError>> + Unpin,
     ) -> Result<T, Error> {
-        let call = call.instrument(enlisted.span.clone());
-        let answer = timeout_at(self.ledger.deadline, contained(call, identity)).await;
-        let answer = answer.map_err(|_| Error::TimedOut(self.ledger.timeout))?;
+        let call = contained(call.instrument(enlisted.span.clone()), identity);
+        let answer = before(|| sleep_until(self.ledger.deadline), call).await;
+        let answer = answer.ok_or(Error::TimedOut(self.ledger.timeout))?;
         answer.map_err(|cause| Error::resource(enlisted.resource.name(), cause))
     }
 
     async fn end(&self, enlisted: &Enlisted) -> Result<Candidate, Error> {
-        self.in_time(enlisted, async {
+        let describe = pin!(async {
             Ok(Candidate {
                 work: enlisted.branch.end().await?,
                 is_in_log: self.branches.len() > 1
                     && enlisted.resource.is_in_log(&self.shared.log).await,
             })
-        })
-        .await
+        });
+        self.in_time(enlisted, describe).await
     }
 
     fn vote_no(&mut self, error: Error) -> Ballot {
@@ -119,9 +122,10 @@ impl Completion<'_> {
         let Some(lane) = &self.ledger.lane else {
             return true;
         };
-        if timeout_at(self.ledger.deadline, lane.earlier_finished())
+        let finished = pin!(lane.earlier_finished());
+        if before(|| sleep_until(self.ledger.deadline), finished)
             .await
-            .is_err()
+            .is_none()
         {
             let cause =
                 ResourceError::unavailable("the worker's previous transaction is still unfinished");
@@ -215,12 +219,13 @@ impl Completion<'_> {
 
 async fn commit_by(
     deadline: Instant,
-    commit: impl Future<Output = Result<(), CommitFailure>>,
+    commit: impl Future<Output = Result<(), CommitFailure>> + Unpin,
 ) -> Result<(), CommitFailure> {
     let silence = || CommitFailure::Unknown(ResourceError::unavailable("no answer to the commit"));
-    timeout_at(deadline, contained(commit, CommitFailure::Unknown))
+    let commit = contained(commit, CommitFailure::Unknown);
+    before(|| sleep_until(deadline), commit)
         .await
-        .map_err(|_| silence())?
+        .ok_or_else(silence)?
 }
 
 fn is_lost_race(error: &Error) -> bool {

@@ -5,7 +5,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::{Completion, outage_backoff};
-use crate::error::within;
+use crate::limits::within;
 use crate::log::Record;
 use crate::participant::{Content, Finish};
 use crate::protocol::{BranchState, Decision, is_confirmed_by_answer};
@@ -29,7 +29,7 @@ impl Completion<'_> {
         self.commit_through_handles(&mut record).await;
         // A server may let nobody else finish a branch while its connection is open.
         self.branches.clear();
-        if !record.wave().is_empty() {
+        if !record.is_finished() {
             Box::pin(self.commit_until_confirmed(&mut record)).await;
         }
         self.turn = None;
@@ -38,10 +38,10 @@ impl Completion<'_> {
 
     /// Stops at the first wave in which a branch fails.
     async fn commit_through_handles(&mut self, record: &mut Record) {
-        loop {
+        while !record.is_finished() {
             let wave = record.wave();
-            let Some(first) = wave.first() else { return };
-            if first.content == Content::Messages && self.turn.is_some() {
+            let has_no_rows = wave.iter().all(|entry| entry.content == Content::Messages);
+            if has_no_rows && self.turn.is_some() {
                 self.answer(Decision::Commit).await;
             }
             let in_wave = |enlisted: &&Enlisted| {

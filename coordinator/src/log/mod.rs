@@ -178,7 +178,7 @@ impl Log {
         let change = format!(
             "confirmed = array(select distinct unnest(confirmed || {confirmed})),
              is_finished = is_finished or {}, last_error = {error}",
-            record.wave().is_empty()
+            record.is_finished()
         );
         self.query(format!(
             "set local synchronous_commit = off; {}",

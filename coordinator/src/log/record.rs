@@ -69,6 +69,11 @@ impl Record {
         }))
     }
 
+    pub(crate) fn is_finished(&self) -> bool {
+        let is_confirmed = |entry: &Entry| self.confirmed.contains(&entry.resource);
+        self.entries.iter().all(is_confirmed)
+    }
+
     /// The branches that may be committed now. Empty when all are confirmed.
     pub(crate) fn wave(&self) -> Vec<Entry> {
         let state = |entry: &Entry| (entry.content, self.confirmed.contains(&entry.resource));

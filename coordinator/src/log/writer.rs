@@ -9,7 +9,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{Entry, Log, record};
 use crate::ResourceError;
-use crate::error::within;
+use crate::limits::within;
 use crate::participant::CommitFailure;
 use crate::postgres::{Connections, READ_COMMITTED};
 use crate::protocol::Decision;

@@ -8,7 +8,7 @@ use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection, SqlSafeStr, SqlStr};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::error::within;
+use crate::limits::within;
 use crate::{ErrorKind, ResourceError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

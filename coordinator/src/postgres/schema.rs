@@ -11,7 +11,7 @@ use handfast_migrations::Component;
 use sqlx::Row;
 
 use super::{Connections, identifier};
-use crate::error::within;
+use crate::limits::within;
 use crate::{Error, ErrorKind, ResourceError};
 
 /// The advisory lock that lets one process migrate at a time: "handfast" in ASCII.

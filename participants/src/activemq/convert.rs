@@ -53,11 +53,13 @@ pub(super) fn to_send(
         (TAG, tag.map(Value::Int)),
         (DELAY, delay.map(|delay| Value::Long(millis(delay)))),
     ];
-    let mut properties = message.properties;
-    properties.extend(
-        own.into_iter()
-            .filter_map(|(name, value)| Some((name.to_owned(), value?))),
-    );
+    let mut properties = to_map(message.properties);
+    for (name, value) in own {
+        if let Some(value) = value {
+            properties.retain(|(other, _)| other != name);
+            properties.push((name.to_owned(), to_primitive(value)));
+        }
+    }
 
     let (message_type, compressed, content) = encode_body(message.body)?;
     let wire = WireMessage {
@@ -73,7 +75,7 @@ pub(super) fn to_send(
         timestamp: epoch_millis(SystemTime::now()),
         jms_type: document_type,
         content,
-        properties: Some(encode_map(&to_map(properties)).map_err(unsendable)?),
+        properties: Some(encode_map(&properties).map_err(unsendable)?),
         compressed,
     };
     Packed::new(&to_address(to)?, &wire).map_err(unsendable)

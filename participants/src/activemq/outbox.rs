@@ -19,7 +19,7 @@ pub(super) struct Outbox {
     recent: Vec<Packed>,
     recent_bytes: usize,
     /// The earlier chunks. The file has no name, so it goes when it is closed.
-    file: Option<File>,
+    file: Option<Box<File>>,
     /// Where each of them starts in the file, and its length.
     spilled: Vec<(u64, usize)>,
     largest_frame: usize,
@@ -29,7 +29,7 @@ impl Outbox {
     /// Adds a send. If this fails or is dropped, the outbox is as it was.
     pub async fn push(&mut self, send: Packed) -> Result<(), ResourceError> {
         if self.recent_bytes >= CHUNK_BYTES {
-            self.spill().await.map_err(file_error)?;
+            Box::pin(self.spill()).await.map_err(file_error)?;
         }
         self.recent_bytes += send.frame_size();
         self.largest_frame = self.largest_frame.max(send.frame_size());
@@ -55,7 +55,7 @@ impl Outbox {
     }
 
     pub async fn earlier_chunk(&mut self, index: usize) -> Result<Vec<Packed>, ResourceError> {
-        self.read(index).await.map_err(file_error)
+        Box::pin(self.read(index)).await.map_err(file_error)
     }
 
     async fn spill(&mut self) -> io::Result<()> {
@@ -98,7 +98,7 @@ impl Outbox {
     async fn file_at(&mut self, position: u64) -> io::Result<&mut File> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => tempfile::tempfile()?.into(),
+            None => Box::new(tempfile::tempfile()?.into()),
         };
         let file = self.file.insert(file);
         file.seek(SeekFrom::Start(position)).await?;

@@ -1,7 +1,9 @@
 //! The sending half of a socket. A caller writes what the socket takes at once, which spares
 //! waking a task, and the connection's task writes the rest.
 
-use bytes::Bytes;
+use std::io::ErrorKind;
+
+use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
 use handfast_coordinator::ResourceError;
 use tokio::io::AsyncWriteExt;
@@ -24,7 +26,13 @@ impl Outlet {
     /// If this is dropped, the next call carries on.
     async fn send(&mut self) -> Result<(), ResourceError> {
         if let Some(unsent) = &mut self.unsent {
-            self.writer.write_all_buf(unsent).await.map_err(io_error)?;
+            // `write_all_buf` would make a vectored call, which costs the kernel more.
+            while !unsent.is_empty() {
+                match self.writer.write(unsent).await.map_err(io_error)? {
+                    0 => return Err(io_error(ErrorKind::WriteZero.into())),
+                    written => unsent.advance(written),
+                }
+            }
             self.writer.flush().await.map_err(io_error)?;
         }
         self.unsent = None;

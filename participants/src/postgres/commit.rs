@@ -51,7 +51,7 @@ impl PgBranch {
         let link = self.link.lock().await.take();
         let channel = match link {
             Some(link) => Channel::Link(link),
-            None => Channel::Own(self.server.commits.acquire().await?),
+            None => Channel::Own(Box::pin(self.server.commits.acquire()).await?),
         };
         let (mut script, mut state) = (Script::default(), self.state.lock());
         if let Channel::Own(_) = channel {
@@ -71,10 +71,10 @@ impl PgBranch {
                 script.push(statement);
             }
         }
-        state
-            .mail
-            .write_acknowledgements(&self.queues.schema, &mut script);
-        state.mail.write_sends(&self.queues.schema, &mut script);
+        if state.mail.is_used() {
+            (state.mail).write_acknowledgements(&self.queues.schema, &mut script);
+            state.mail.write_sends(&self.queues.schema, &mut script);
+        }
         Ok((channel, script))
     }
 
@@ -125,8 +125,12 @@ impl PgBranch {
     }
 
     fn note_committed(&self) {
-        let mail = std::mem::take(&mut self.state.lock().mail);
-        mail.note_committed(&self.queues);
+        let mut state = self.state.lock();
+        if state.mail.is_used() {
+            let mail = std::mem::take(&mut state.mail);
+            drop(state);
+            mail.note_committed(&self.queues);
+        }
     }
 
     /// Finds out what became of a COMMIT whose reply was lost.

@@ -150,19 +150,26 @@ impl Server {
 
     pub(super) async fn is_in_log(&self, log: &dyn LogChallenge) -> Result<bool, ResourceError> {
         let started_at = self.profile().await?.started_at;
-        let remembered = || {
-            let challenges = self.challenges.lock();
-            challenges
-                .answers
-                .get(&log.asker())
-                .copied()
-                .filter(|_| challenges.started_at == started_at)
-        };
-        if let Some(answer) = remembered() {
-            return Ok(answer);
+        match self.remembered_answer(log, started_at) {
+            Some(answer) => Ok(answer),
+            // Boxed, or each commit would allocate and copy this large future.
+            None => Box::pin(self.meet_challenge(log, started_at)).await,
         }
+    }
+
+    fn remembered_answer(&self, log: &dyn LogChallenge, started_at: i64) -> Option<bool> {
+        let challenges = self.challenges.lock();
+        let answer = challenges.answers.get(&log.asker()).copied();
+        answer.filter(|_| challenges.started_at == started_at)
+    }
+
+    async fn meet_challenge(
+        &self,
+        log: &dyn LogChallenge,
+        started_at: i64,
+    ) -> Result<bool, ResourceError> {
         let _turn = self.challenge_turn.lock().await;
-        if let Some(answer) = remembered() {
+        if let Some(answer) = self.remembered_answer(log, started_at) {
             return Ok(answer);
         }
         let mut connection = self.recovery.acquire().await?;

@@ -144,6 +144,23 @@ impl Work<'_> {
 
     /// Answers for each item in turn.
     async fn admit(&self, repeats: &[bool]) -> Result<Vec<Admission>, Blamed> {
+        let settings = &self.runtime.settings;
+        let needs_no_state = |item: &Item| {
+            item.part.history_key.is_none()
+                && (item.route)
+                    .is_some_and(|route| matches!(settings.routes[route].0.join, Join::Any))
+        };
+        if !self.items.iter().all(needs_no_state) {
+            return Box::pin(self.admit_by_state(repeats)).await;
+        }
+        let admit = |(item, &is_repeat)| match is_repeat {
+            true => Admission::Duplicate,
+            false => Admission::Run(joined(item, Vec::new())),
+        };
+        Ok(self.items.iter().zip(repeats).map(admit).collect())
+    }
+
+    async fn admit_by_state(&self, repeats: &[bool]) -> Result<Vec<Admission>, Blamed> {
         let mut new_keys = Default::default();
         if let Some(history) = &self.runtime.settings.history {
             let fresh = self
