@@ -11,36 +11,32 @@ create table {schema}.history (
 );
 create index on {schema}.history (expires_at);
 
--- Enters keys, and returns those that were new or had expired. It waits for a transaction that is
--- entering one of them. They go in order, so that batches which share keys do not deadlock.
-create function {schema}.remember(scope text, keys bytea[], lifetime interval) returns setof bytea
-language plpgsql set enable_nestloop = off set jit = off set plan_cache_mode = force_generic_plan as $$
+-- Enters keys, given in hex, and returns those that were new or had expired. It waits for a
+-- transaction that is entering one of them, so every caller must give them in the same order.
+create function {schema}.remember(scope text, keys text[], lifetime interval) returns setof text
+language plpgsql set plan_cache_mode = force_generic_plan as $$
 begin
     return query
-    with given as (select distinct key, sha256(key) as hash from unnest(keys) key),
-    entered as (
-        insert into {schema}.history as h
-        select scope, hash, clock_timestamp() + lifetime from given order by hash
-        on conflict (trigger, key) do update set expires_at = excluded.expires_at
-            where h.expires_at <= clock_timestamp()
-        returning key as hash)
-    select key from given where hash in (select hash from entered);
+    insert into {schema}.history as h select scope, decode(unnest(keys), 'hex'), clock_timestamp() + lifetime
+    on conflict (trigger, key) do update set expires_at = excluded.expires_at
+        where h.expires_at <= clock_timestamp()
+    returning encode(key, 'hex');
 end $$;
 
--- Enters a key for work that has been done already, which a repeat must therefore undo.
-create procedure {schema}.remember_or_fail(scope text, key bytea, lifetime interval) language plpgsql as $$
+-- Enters keys for work that has been done already, which a repeat must therefore undo.
+create procedure {schema}.remember_or_fail(scope text, keys text[], lifetime interval) language plpgsql as $$
 begin
-    if not exists (select from {schema}.remember(scope, array[key], lifetime)) then
+    if (select count(*) from {schema}.remember(scope, keys, lifetime)) < cardinality(keys) then
         raise exception 'the message has taken effect already, through another delivery';
     end if;
 end $$;
 
 -- Those of the keys that a committed transaction has entered.
-create function {schema}.remembered(scope text, keys bytea[]) returns setof bytea
+create function {schema}.remembered(scope text, keys text[]) returns setof text
 language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
     return query select given from unnest(keys) given
-    where (select expires_at from {schema}.history where trigger = scope and key = sha256(given)) > now();
+    where (select expires_at from {schema}.history where trigger = scope and key = decode(given, 'hex')) > now();
 end $$;
 
 -- One row for each All join that is waiting. Whoever touches the join first writes this row, which

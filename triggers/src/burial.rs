@@ -43,7 +43,7 @@ pub(crate) struct Burial<'a> {
 impl Burial<'_> {
     pub(crate) async fn perform(&self, runtime: &Runtime, tx: &Transaction) -> Result<(), Error> {
         let keys = self.parts.iter();
-        let keys: Vec<_> = keys.flat_map(|part| part.history_key.as_deref()).collect();
+        let keys = keys.flat_map(|part| part.history_key.as_deref()).collect();
         runtime.state.forget(tx, None, &keys).await?;
         for part in self.parts {
             self.send_dead_letter(runtime, tx, part).await?;

@@ -12,14 +12,13 @@ use handfast_participants::plain::{Arrival, Hold, PlainReceiver};
 use handfast_participants::transport::{Receipt, Receiver};
 use handfast_participants::{ConsumerOptions, Delivery, Postgres, Source};
 use parking_lot::Mutex;
-use sqlx::postgres::PgRow;
-use sqlx::{AssertSqlSafe, Executor, Row};
+use sqlx::{AssertSqlSafe, Executor};
 use tokio::time::{Instant, timeout};
 
 use super::station::Station;
 use super::{CALL_TIMEOUT, Resource, Wrapper};
-use crate::state::as_setup;
 use crate::state::history::{entering, entering_once, looking_up};
+use crate::state::{Keys, as_setup};
 
 /// An acknowledgement that takes longer is given up. The message then comes again, to no effect.
 const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -64,24 +63,24 @@ pub(crate) async fn enter(tx: &Transaction, deliveries: &[&Delivery]) -> Result<
         return Ok(vec![false; deliveries.len()]);
     };
     let named = |cause| Error::resource(&resource.name, cause);
-    let keys: Vec<_> = tickets.iter().flat_map(|it| it.key.as_deref()).collect();
+    let keys: Keys = tickets.iter().flat_map(|it| it.key.as_deref()).collect();
     let mut new_keys = HashSet::new();
     if !keys.is_empty() {
         let station = resource.station(Some(tx.coordinator())).map_err(named)?;
         let host = Postgres::access_as(station.lodger().await?.participant());
         let sql = sqlx::raw_sql(AssertSqlSafe(station.entering(&keys)));
         let rows = tx.enlist(&host).await?.fetch_all(sql).await;
-        new_keys = keys_in(&rows.map_err(|error| named(as_setup(error.into())))?).map_err(named)?;
+        let entered = rows.and_then(|rows| keys.among(&rows));
+        new_keys = entered.map_err(|error| named(as_setup(error.into())))?;
     }
     let repeats = tickets.iter().map(|ticket| {
         *ticket.entered_by.lock() = Some(tx.id());
-        ticket.key.as_ref().is_some_and(|key| !new_keys.remove(key))
+        ticket
+            .key
+            .as_deref()
+            .is_some_and(|key| !new_keys.remove(key))
     });
     Ok(repeats.collect())
-}
-
-fn keys_in(rows: &[PgRow]) -> Result<HashSet<Vec<u8>>, ResourceError> {
-    rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
 }
 
 impl Station {
@@ -90,7 +89,7 @@ impl Station {
         literal(&self.resource.name)
     }
 
-    fn entering(&self, keys: &[&[u8]]) -> String {
+    fn entering(&self, keys: &Keys) -> String {
         entering(&self.schema, &self.scope(), keys, self.resource.history)
     }
 
@@ -188,11 +187,11 @@ impl Inbox {
     }
 
     async fn sift(&mut self, station: &Station) -> Result<(), ResourceError> {
-        let keys: Vec<_> = self.waiting.iter().filter_map(key_of).collect();
+        let keys: Keys = self.waiting.iter().filter_map(key_of).collect();
         let mut done = HashSet::new();
         if !keys.is_empty() {
             let sql = looking_up(&station.schema, &station.scope(), &keys);
-            done = keys_in(&station.query(&sql).await?)?;
+            done = keys.among(&station.query(&sql).await?)?;
         }
         let now = SystemTime::now();
         for delivery in &self.waiting {
@@ -245,7 +244,7 @@ impl Receiver for Inbox {
         let station = self.wrapper.station()?;
         let tickets: Result<Vec<_>, _> = deliveries.iter().map(|it| station.ticket(it)).collect();
         let (tickets, keys) = (tickets?, deliveries.iter().filter_map(key_of));
-        let keys: Vec<_> = keys.collect();
+        let keys: Keys = keys.collect();
         if !keys.is_empty() {
             station.query(&station.entering(&keys)).await?;
         }

@@ -7,7 +7,7 @@ use handfast_coordinator::postgres::{Schema, interval, literal};
 use handfast_coordinator::{Error, Transaction};
 use sqlx::Row;
 
-use super::{State, bytea, malformed};
+use super::{Keys, State, bytea, malformed};
 
 const TIDY_BATCH: usize = 10_000;
 
@@ -22,20 +22,18 @@ impl State {
 
     /// Enters keys in a history, and returns those that were new. A key that another transaction
     /// has entered waits for that one's outcome, so only a committed row makes a duplicate.
-    pub(crate) async fn remember(
+    pub(crate) async fn remember<'k>(
         &self,
         tx: &Transaction,
         join: Option<&str>,
-        keys: &[&[u8]],
+        keys: &Keys<'k>,
         window: Duration,
-    ) -> Result<HashSet<Vec<u8>>, Error> {
+    ) -> Result<HashSet<&'k [u8]>, Error> {
         if keys.is_empty() {
             return Ok(HashSet::new());
         }
         let sql = entering(&self.schema, &self.scope(join), keys, window);
-        let rows = self.inside(tx, sql).await?;
-        let keys = rows.iter().map(|row| row.try_get(0).map_err(malformed));
-        keys.collect()
+        keys.among(&self.inside(tx, sql).await?).map_err(malformed)
     }
 
     /// Takes keys out again, so that a dead letter can be replayed.
@@ -43,17 +41,17 @@ impl State {
         &self,
         tx: &Transaction,
         join: Option<&str>,
-        keys: &[&[u8]],
+        keys: &Keys<'_>,
     ) -> Result<(), Error> {
         if keys.is_empty() {
             return Ok(());
         }
         let sql = format!(
             "delete from {}.history where trigger = {}
-             and key = any (array(select sha256(key) from unnest({}) key))",
+             and key = any (array(select decode(unnest({}), 'hex')))",
             self.schema,
             self.scope(join),
-            bytea_array(keys)
+            keys.literal()
         );
         self.inside(tx, sql).await.map(drop)
     }
@@ -104,23 +102,18 @@ impl State {
 }
 
 /// The statement behind [`State::remember`]. `scope` is a SQL literal.
-pub(crate) fn entering(schema: &Schema, scope: &str, keys: &[&[u8]], window: Duration) -> String {
-    let (keys, window) = (bytea_array(keys), interval(window));
+pub(crate) fn entering(schema: &Schema, scope: &str, keys: &Keys, window: Duration) -> String {
+    let (keys, window) = (keys.literal(), interval(window));
     format!("select {schema}.remember({scope}, {keys}, {window})")
 }
 
 /// [`entering`] one key, or failing if it is there.
 pub(crate) fn entering_once(schema: &Schema, scope: &str, key: &[u8], window: Duration) -> String {
-    let (key, window) = (bytea(key), interval(window));
+    let (key, window) = (Keys::from_iter([key]).literal(), interval(window));
     format!("call {schema}.remember_or_fail({scope}, {key}, {window})")
 }
 
 /// A query for those of the keys that a committed transaction has entered.
-pub(crate) fn looking_up(schema: &Schema, scope: &str, keys: &[&[u8]]) -> String {
-    format!("select {schema}.remembered({scope}, {})", bytea_array(keys))
-}
-
-fn bytea_array(keys: &[&[u8]]) -> String {
-    let keys: Vec<_> = keys.iter().map(|key| bytea(key)).collect();
-    format!("array[{}]", keys.join(","))
+pub(crate) fn looking_up(schema: &Schema, scope: &str, keys: &Keys) -> String {
+    format!("select {schema}.remembered({scope}, {})", keys.literal())
 }

@@ -5,6 +5,7 @@
 
 pub(crate) mod history;
 mod joins;
+mod keys;
 mod presence;
 
 use std::time::Duration;
@@ -17,6 +18,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::{AssertSqlSafe, Executor};
 
 pub(crate) use joins::Arrival;
+pub(crate) use keys::Keys;
 pub(crate) use presence::STOPPED;
 pub use presence::Suspension;
 

@@ -7,7 +7,7 @@ use crate::burial::{Burial, Detail};
 use crate::condition::Join;
 use crate::received::sealed::Blamed;
 use crate::runtime::Runtime;
-use crate::state::Arrival;
+use crate::state::{Arrival, Keys};
 use crate::{Acknowledge, Counts, Failure, Fault, Joined, Resolution, plain};
 
 pub(super) enum Outcome {
@@ -128,7 +128,7 @@ impl Work<'_> {
         if is_admitted && let Some(Join::OnlyOne(name)) = join {
             // A message that failed does not count as the one.
             state
-                .forget(self.tx, Some(name), &[item.activation()])
+                .forget(self.tx, Some(name), &Keys::from_iter([item.activation()]))
                 .await?;
         }
         let burial = Burial {
@@ -168,7 +168,7 @@ impl Work<'_> {
                 .iter()
                 .zip(repeats)
                 .filter(|(_, is_repeat)| !**is_repeat);
-            let keys: Vec<_> = fresh
+            let keys: Keys = fresh
                 .flat_map(|(item, _)| item.part.history_key.as_deref())
                 .collect();
             let remembered = (self.runtime.state).remember(self.tx, None, &keys, history.window);
@@ -176,7 +176,7 @@ impl Work<'_> {
         }
         let (mut admissions, mut joining) = (Vec::new(), Vec::new());
         for (at, item) in self.items.iter().enumerate() {
-            let key = item.part.history_key.as_ref();
+            let key = item.part.history_key.as_deref();
             admissions.push(Admission::Duplicate);
             if !repeats[at] && key.is_none_or(|key| new_keys.remove(key)) {
                 joining.push((at, item));
@@ -207,7 +207,7 @@ impl Work<'_> {
         Ok(match &condition.join {
             Join::Any => items.iter().copied().map(run).collect(),
             Join::OnlyOne(name) => {
-                let keys: Vec<_> = items.iter().map(|item| item.activation()).collect();
+                let keys: Keys = items.iter().map(|item| item.activation()).collect();
                 let mut new =
                     (state.remember(self.tx, Some(name), &keys, condition.timeout)).await?;
                 let admit = |item| match new.remove(Item::activation(item)) {
