@@ -69,14 +69,16 @@ begin
     select target.queue, case when m.delay is null then 0 else -2 end, -m.priority, decode(m.group_key, 'base64'),
         clock_timestamp() + m.delay * interval '1 ms', to_timestamp(m.expiry / 1000.0),
         substr(bytes, m.start + 1, m.header_size), substr(bytes, m.start + m.header_size + 1, m.body_size)
-    from unnest(destinations, priorities, group_keys, delays, expiries, starts, header_sizes, body_sizes)
-        with ordinality m (destination, priority, group_key, delay, expiry, start, header_size, body_size, place),
+    -- In a select list, unnest streams. A lateral join can only loop over it, so the order is kept.
+    from (
+        select unnest(destinations), unnest(priorities), unnest(group_keys), unnest(delays),
+            unnest(expiries), unnest(starts), unnest(header_sizes), unnest(body_sizes)
+    ) m (destination, priority, group_key, delay, expiry, start, header_size, body_size),
     lateral (
         select m.destination where m.destination not like 'topic:%'
         union all
         select queue from {schema}.sources where m.destination like 'topic:%' and topic = m.destination collate "C"
-    ) target (queue)
-    order by m.place;
+    ) target (queue);
     return pg_current_xact_id();
 end $$;
 
