@@ -83,8 +83,11 @@ impl Stage {
         seconds: f64,
     ) -> Result<usize> {
         let least = setup.workers * (12 * setup.batch).max(60);
-        let trial = self.run(contender, setup, least).await?;
-        Ok(least.max((trial.rate * seconds) as usize))
+        let trial = self.prepare(contender, setup, least).await?;
+        contender.perform(&trial).await?;
+        // Not a run's rate, since starting and stopping take most of so short a job.
+        let steady_rate = self.check(contender, &trial).await?;
+        Ok(least.max((steady_rate * seconds) as usize))
     }
 
     pub async fn prepare(
