@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use handfast::{Broker, Fault, Message, Postgres, Received, Relay, Transaction, Trigger, sqlx};
 use handfast_chaos::PATIENCE;
 
@@ -67,6 +68,8 @@ pub async fn perform(job: &Job, style: &str, log: &str) -> Result<Vec<Duration>>
     let log = if log.is_empty() { &setup.database } else { log };
     let service = Service::start(log, &setup.database, &setup.broker, setup.workers).await?;
     let (coordinator, db) = (&service.coordinator, service.postgres()?);
+    // The peers, too, connect before they time a transaction.
+    try_join_all((0..setup.workers).map(|_| db.pool().acquire())).await?;
     let trigger = Trigger::new("bench")
         .from(&service.mq, &job.from)
         .concurrency(setup.workers)
