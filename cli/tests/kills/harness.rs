@@ -2,13 +2,16 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::LazyLock;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use handfast_chaos::orders::{DATABASE, Layout, Orders, Tally};
 use handfast_chaos::servers::process::Signal;
 use handfast_chaos::steps::{Call, Moment, Step};
-use handfast_chaos::{Worker, eventually, eventually_some};
+use handfast_chaos::{Result, Worker, eventually, eventually_some};
+use tokio::sync::Semaphore;
 
 /// One goes through before the fault, one meets it, and one comes after.
 const ORDERS: usize = 3;
@@ -81,14 +84,34 @@ impl Trials {
     }
 }
 
+/// Each test has a process for each step. If they all started at once on a small machine, some
+/// would wait longer for the CPU than a process waits for a server's answer.
+async fn in_turn<T>(start: impl Future<Output = Result<T>>) -> Result<T> {
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(4 * available_parallelism().unwrap().get()));
+    let _turn = TURNS.acquire().await.unwrap();
+    start.await
+}
+
+async fn ready(spawn: impl FnOnce() -> Result<Worker>) -> Worker {
+    let start = async {
+        let worker = spawn()?;
+        worker.says("ready").await?;
+        Ok(worker)
+    };
+    in_turn(start).await.unwrap()
+}
+
 async fn place(layout: &Layout, count: usize) -> Orders {
     let program = Path::new(env!("CARGO_BIN_EXE_handfast"));
-    Orders::place(program, layout, count).await.unwrap()
+    in_turn(Orders::place(program, layout, count))
+        .await
+        .unwrap()
 }
 
 async fn steps_of(layout: &Layout) -> Vec<Step> {
     let orders = place(layout, 1).await;
-    let mut worker = orders.relay(&["--trace"]).unwrap();
+    let mut worker = ready(|| orders.relay(&["--trace"])).await;
     worker.succeeds().await.unwrap();
     let steps: Vec<Step> = worker
         .lines("step ")
@@ -119,9 +142,8 @@ fn prepared_at(path: CommitPath, step: &Step) -> usize {
 impl Trial {
     async fn pause(layout: &Layout, path: CommitPath, step: Step) -> Self {
         let orders = place(layout, ORDERS).await;
-        let victim = orders
-            .relay(&["--pause-at", &step.to_string(), "--skip", "1"])
-            .unwrap();
+        let victim =
+            ready(|| orders.relay(&["--pause-at", &step.to_string(), "--skip", "1"])).await;
         victim.says("paused").await.unwrap();
         let prepared = orders.prepared().await.unwrap();
         assert_eq!(
@@ -140,17 +162,18 @@ impl Trial {
     }
 
     async fn recover_from_kill(self) {
-        let survivor = self.orders.bystander().unwrap();
+        let survivor = ready(|| self.orders.bystander()).await;
         self.nothing_stays_prepared().await;
         drop(survivor);
-        self.finishes(&mut self.orders.relay(&[]).unwrap()).await;
+        self.finishes(&mut ready(|| self.orders.relay(&[])).await)
+            .await;
         self.each_order_took_effect_once().await;
     }
 
     async fn freeze_and_wake(mut self) {
         self.victim.signal(Signal::SIGSTOP);
-        let mut rival = self.orders.relay(&[]).unwrap();
-        tokio::time::sleep(FREEZE).await;
+        let (mut rival, ()) =
+            tokio::join!(ready(|| self.orders.relay(&[])), tokio::time::sleep(FREEZE));
         self.nothing_stays_prepared().await;
         // Other brokers leave a frozen consumer its messages until its keep-alive runs out.
         if self.is_built_in_broker {
@@ -206,8 +229,8 @@ impl Trial {
 
     /// A worker may exit just after a late prepare, which it leaves to the next sweep.
     async fn nothing_is_left_to_recover(&self) {
-        self.finishes(&mut self.orders.run(["recover"]).unwrap())
-            .await;
+        let ended = in_turn(async { self.orders.run(["recover"])?.succeeds().await }).await;
+        ended.unwrap_or_else(|error| panic!("{}: {error}", self.step));
     }
 
     async fn each_order_took_effect_once(&self) {
@@ -219,7 +242,7 @@ impl Trial {
             duplicated: 0,
         };
         assert_eq!(
-            self.orders.tally().await.unwrap(),
+            in_turn(self.orders.tally()).await.unwrap(),
             exactly_once,
             "{}",
             self.step
