@@ -95,7 +95,17 @@ impl Postgres {
             .set("fsync", "off")
             .set("max_connections", 1000)
             .set("max_prepared_transactions", 1000);
-        SHARED.get_or_try_init(|| builder.start()).await
+        let start = async || {
+            let server = builder.start().await?;
+            // Tests connect thousands of times, and a SCRAM secret takes milliseconds to check.
+            let cheaper_secret = format!(
+                "set password_encryption = md5; alter role postgres password '{}'",
+                server.password
+            );
+            server.execute(&cheaper_secret).await?;
+            Ok(server)
+        };
+        SHARED.get_or_try_init(start).await
     }
 
     /// The superuser's URL for the database `postgres`.

@@ -39,6 +39,7 @@ async fn activemq() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow: `./dev test --all` runs it"]
 async fn rabbitmq() {
     passes(campaign(
         "rabbitmq",

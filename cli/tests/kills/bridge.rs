@@ -7,8 +7,9 @@ use tokio::process::Command;
 const ORDERS: i64 = 2000;
 const KILLS: usize = 8;
 
-/// The target is Artemis under `./dev test --all`, and otherwise a second Classic.
+/// The target is Artemis in the second pass of `./dev test --all`, and otherwise a second Classic.
 #[tokio::test]
+#[ignore = "slow: `./dev test --all` runs it"]
 async fn a_relay_from_classic_to_artemis_and_mariadb_is_exactly_once_under_kills() {
     let target = *Product::covered().last().unwrap();
     let (source, target, mariadb) = tokio::try_join!(

@@ -43,6 +43,7 @@ async fn last_resource_survives_a_freeze_at_every_step() {
 }
 
 #[tokio::test]
+#[ignore = "slow: `./dev test --all` runs it"]
 async fn every_path_survives_a_crash_of_the_broker_at_every_step_and_one_with_the_worker_too() {
     for &product in Product::covered() {
         let server = ActiveMq::start(product).await.unwrap();

@@ -34,6 +34,7 @@ async fn survives_a_freeze_at_every_step() {
 }
 
 #[tokio::test]
+#[ignore = "slow: `./dev test --all` runs it"]
 async fn survives_a_crash_of_the_server_at_every_step_with_and_without_the_worker() {
     let server = MySql::start(Flavor::under_test()).await.unwrap();
     let restart = async || server.restart().await.unwrap();
