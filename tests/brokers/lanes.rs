@@ -1,4 +1,7 @@
-//! A busy worker's commit on Classic, which only the next branch's fence confirms.
+//! A busy worker's commit, which counts on the next branch: Classic confirms it through that one's
+//! fence, and Artemis gets both in one write.
+
+use std::time::Duration;
 
 use handfast::{
     BoxError, Consumer, Coordinator, Delivery, ErrorKind, Lane, Message, Options, Postgres, sqlx,
@@ -6,7 +9,10 @@ use handfast::{
 use handfast_chaos::PATIENCE;
 use handfast_chaos::servers::{self, ActiveMq, Product};
 
-use crate::support::{Rig, assert_fails, assert_quiet, drain, name, next, texts};
+use crate::support::{Rig, assert_fails, assert_quiet, drain, name, next, rigs, texts};
+
+/// A keep-alive would take a forgotten commit along.
+const BEFORE_A_KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 struct Worker {
     rig: Rig<'static>,
@@ -17,9 +23,12 @@ struct Worker {
 }
 
 impl Worker {
-    async fn start(user: &str) -> Self {
+    async fn on_classic(user: &str) -> Self {
         let classic = ActiveMq::shared(Product::Classic).await.unwrap();
-        let rig = Rig::at(classic, &classic.url().replace("admin:", user));
+        Self::start(Rig::at(classic, &classic.url().replace("admin:", user))).await
+    }
+
+    async fn start(rig: Rig<'static>) -> Self {
         let server = servers::Postgres::shared().await.unwrap();
         let url = server.fresh_database().await.unwrap();
         let db = Postgres::open("db", &url).unwrap();
@@ -56,18 +65,52 @@ impl Worker {
 #[tokio::test]
 async fn a_commit_is_confirmed_even_if_nothing_follows_it() {
     // A guest cannot have the fence.
-    for user in ["admin:", "guest:"] {
-        let (worker, out) = (Worker::start(user).await, name("out"));
+    let mut workers = vec![Worker::on_classic("guest:").await];
+    for rig in rigs().await {
+        workers.push(Worker::start(rig).await);
+    }
+    for worker in workers {
+        let out = name("out");
         worker.relay(0, &out).await.unwrap();
-        worker.rest().await;
+        let rested = tokio::time::timeout(BEFORE_A_KEEP_ALIVE, worker.lane.rest()).await;
+        rested.unwrap();
         assert_eq!(worker.hand.each_ref().map(Delivery::is_held), [false, true]);
         assert_eq!(worker.rig.waiting(&out).await, ["a"]);
     }
 }
 
 #[tokio::test]
+async fn a_commit_outlives_its_connection() {
+    for direct in rigs().await {
+        let (rig, proxy) = direct.proxied("").await;
+        let (worker, out) = (Worker::start(rig).await, name("out"));
+        worker.relay(0, &out).await.unwrap();
+        proxy.reset();
+        worker.rest().await;
+        assert_eq!(direct.waiting(&out).await, ["a"]);
+        let source = worker.hand[1].source().clone();
+        drop((worker.hand, worker.consumer));
+        let mut consumer = direct.mq.consume(source).await.unwrap();
+        assert_eq!(texts(&drain(&mut consumer, 1).await), ["b"]);
+    }
+}
+
+#[tokio::test]
+async fn a_commit_survives_the_refusal_of_the_branch_behind_it() {
+    for rig in rigs().await {
+        let (mut worker, out) = (Worker::start(rig).await, name("out"));
+        worker.relay(0, &out).await.unwrap();
+        worker.relay(1, &name("forbidden")).await.unwrap_err();
+        worker.rest().await;
+        assert_eq!(worker.rig.waiting(&out).await, ["a"]);
+        drop(worker.hand);
+        assert_eq!(texts(&drain(&mut worker.consumer, 1).await), ["b"]);
+    }
+}
+
+#[tokio::test]
 async fn a_refused_send_is_not_held_against_the_commit_before_it() {
-    let (mut worker, out) = (Worker::start("admin:").await, name("out"));
+    let (mut worker, out) = (Worker::on_classic("admin:").await, name("out"));
     let forbidden = name("forbidden");
     worker.relay(0, &out).await.unwrap();
     assert_fails(
@@ -85,7 +128,7 @@ async fn a_refused_send_is_not_held_against_the_commit_before_it() {
 
 #[tokio::test]
 async fn a_refused_commit_is_repeated_and_the_next_message_takes_no_blame() {
-    let (mut worker, balky) = (Worker::start("admin:").await, name("balky"));
+    let (mut worker, balky) = (Worker::on_classic("admin:").await, name("balky"));
     let out = name("out");
     worker.relay(0, &balky).await.unwrap();
     // It commits only if it was too late to share its fence.

@@ -13,8 +13,8 @@ use super::failure::Failure;
 use super::link::{Hold, Link, taken_back};
 use super::openwire::{AckKind, CodecError, Packed, Reply, TxId, Verb};
 use super::outbox::Outbox;
-use super::recovery;
 use super::settings::Kind;
+use super::verdict;
 use crate::Delivery;
 
 /// The deliveries to acknowledge through one link, in the order of their arrival.
@@ -274,11 +274,15 @@ impl Attempt {
             // Only on a consumer's connection is the next branch likely to follow.
             let is_followed = self.is_followed && !self.links.is_empty();
             let _until_noted;
-            let finished = if is_followed && (kind, verb) == (Kind::Classic, Verb::Commit) {
-                _until_noted = connection.quiet_commits.read().await;
-                recovery::commit_quietly(connection, &self.tx).await
-            } else {
-                recovery::finish(connection, kind, verb, &self.tx).await
+            let finished = match (is_followed, verb, kind) {
+                (true, Verb::Commit, Kind::Classic) => {
+                    _until_noted = connection.quiet_commits.read().await;
+                    verdict::commit_quietly(connection, &self.tx).await
+                }
+                (true, Verb::Commit, Kind::Artemis) => {
+                    verdict::commit_with_follower(connection, &self.tx).await
+                }
+                _ => verdict::finish(connection, kind, verb, &self.tx).await,
             };
             if let Err(failure) = finished {
                 self.note(&failure);

@@ -222,7 +222,7 @@ impl Connection {
         &self,
         commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
     ) -> Result<T, ResourceError> {
-        let written = self.queue(commands);
+        let written = self.write_later(commands);
         self.shared.has_output.notify_one();
         written
     }
@@ -232,12 +232,13 @@ impl Connection {
         &self,
         commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
     ) -> Result<T, ResourceError> {
-        let written = self.queue(commands);
+        let written = self.write_later(commands);
         self.shared.send_without_waiting();
         written
     }
 
-    fn queue<T>(
+    /// [`Connection::write`], for commands that go out only with the next ones.
+    pub fn write_later<T>(
         &self,
         commands: impl FnOnce(&mut Wire) -> Result<T, CodecError>,
     ) -> Result<T, ResourceError> {

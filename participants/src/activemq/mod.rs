@@ -31,6 +31,7 @@ mod outlet;
 mod recovery;
 mod settings;
 mod socket;
+mod verdict;
 
 use std::any::Any;
 use std::sync::Arc;

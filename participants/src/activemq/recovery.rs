@@ -14,7 +14,6 @@ use handfast_coordinator::participant::{
 use handfast_coordinator::{LogId, ResourceError, Xid};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
-use tokio::time::timeout;
 
 use super::branch::BrokerBranch;
 use super::client::Client;
@@ -23,9 +22,7 @@ use super::doctor;
 use super::failure::Failure;
 use super::openwire::{Reply, TxId, Verb, WireXid};
 use super::settings::Kind;
-
-/// How long a quiet commit waits for the next branch's fence before it writes its own.
-const FOLLOWER_WAIT: Duration = Duration::from_millis(25);
+use super::verdict::finish;
 
 pub(super) struct Manager {
     name: String,
@@ -134,57 +131,6 @@ impl Participant for Manager {
     }
 }
 
-/// Commits or rolls back a transaction.
-pub(super) async fn finish(
-    connection: &Connection,
-    kind: Kind,
-    verb: Verb,
-    tx: &TxId,
-) -> Result<(), Failure> {
-    let answers = connection.write_now(|wire| {
-        let mut answers = vec![wire.verb(verb, tx)?];
-        if kind == Kind::Artemis {
-            // When it hangs up, Artemis reports success for whatever is running. An answer to
-            // one more command shows that this was not that.
-            answers.push(wire.ping()?);
-        }
-        Ok(answers)
-    })?;
-    connection.check(answers).await
-}
-
-/// Commits a branch that another will follow on its connection. Classic is not asked to answer,
-/// since that branch's fence tells as much, and each answer wakes this process.
-pub(super) async fn commit_quietly(connection: &Connection, tx: &TxId) -> Result<(), Failure> {
-    let mut answer = connection.write_now(|wire| match &mut wire.fence {
-        Some(fence) => {
-            wire.out.transaction(None, Verb::Commit, Some(tx))?;
-            Ok(fence.next_pull())
-        }
-        None => wire.verb(Verb::Commit, tx),
-    })?;
-    let heard = match timeout(FOLLOWER_WAIT, &mut answer).await {
-        Ok(Ok(Reply::Done)) => return Ok(()),
-        Ok(Ok(Reply::Failed(exception))) => Err(Failure::Refused(exception)),
-        Ok(_) => Err(connection
-            .abort("the broker did not answer a commit")
-            .into()),
-        Err(_) => {
-            connection.write_now(|wire| wire.fence(&mut Vec::new()))?;
-            connection.wait(answer).await.map(drop)
-        }
-    };
-    match (&heard, tx) {
-        // The complaint may be of the next branch's work.
-        (Err(failure @ Failure::Refused(_)), TxId::Xa(xid))
-            if !failure.mentions(&["XAException"]) && !list(connection).await?.contains(xid) =>
-        {
-            Ok(())
-        }
-        _ => heard,
-    }
-}
-
 /// Artemis goes on listing a branch that an operator finished, but denies knowing it.
 pub(super) async fn explain_unknown(
     connection: &Connection,
@@ -236,7 +182,7 @@ impl Doubt {
     }
 }
 
-async fn list(connection: &Connection) -> Result<Vec<WireXid>, Failure> {
+pub(super) async fn list(connection: &Connection) -> Result<Vec<WireXid>, Failure> {
     let answer = connection.ask(|out, reply| out.transaction(reply, Verb::Recover, None))?;
     match connection.wait(answer).await? {
         Reply::Xids(xids) => Ok(xids),
