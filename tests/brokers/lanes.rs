@@ -1,13 +1,13 @@
 //! A busy worker's commit, which counts on the next branch: Classic confirms it through that one's
-//! fence, and Artemis gets both in one write.
+//! fence, and a busy Artemis gets both in one write.
 
 use std::time::Duration;
 
 use handfast::{
     BoxError, Consumer, Coordinator, Delivery, ErrorKind, Lane, Message, Options, Postgres, sqlx,
 };
-use handfast_chaos::PATIENCE;
 use handfast_chaos::servers::{self, ActiveMq, Product};
+use handfast_chaos::{PATIENCE, Proxy};
 
 use crate::support::{Rig, assert_fails, assert_quiet, drain, name, next, rigs, texts};
 
@@ -28,13 +28,26 @@ impl Worker {
         Self::start(Rig::at(classic, &classic.url().replace("admin:", user))).await
     }
 
+    /// Relays the first message while the broker is slow to answer, as a busy one is.
+    async fn after_a_slow_relay(direct: &Rig<'static>, to: &str) -> (Self, Proxy) {
+        let (rig, proxy) = direct.proxied("").await;
+        let worker = Self::start(rig).await;
+        proxy.delay(Duration::from_millis(250));
+        worker.relay(0, to).await.unwrap();
+        proxy.heal();
+        (worker, proxy)
+    }
+
     async fn start(rig: Rig<'static>) -> Self {
         let server = servers::Postgres::shared().await.unwrap();
         let url = server.fresh_database().await.unwrap();
         let db = Postgres::open("db", &url).unwrap();
         let builder = Coordinator::builder("tests", &url).register(&db);
         let coordinator = builder.register(&rig.mq).start().await.unwrap();
-        let mut consumer = rig.consume(&rig.queue_of("in", &["a", "b"]).await).await;
+        let queue = rig.queue_of("in", &["sets the pace", "a", "b"]).await;
+        let mut consumer = rig.consume(&queue).await;
+        let first = next(&mut consumer).await;
+        consumer.acknowledge(&[first]).await.unwrap();
         Self {
             lane: coordinator.lane(Options::default()),
             hand: [next(&mut consumer).await, next(&mut consumer).await],
@@ -64,27 +77,28 @@ impl Worker {
 
 #[tokio::test]
 async fn a_commit_is_confirmed_even_if_nothing_follows_it() {
-    // A guest cannot have the fence.
-    let mut workers = vec![Worker::on_classic("guest:").await];
-    for rig in rigs().await {
-        workers.push(Worker::start(rig).await);
-    }
-    for worker in workers {
-        let out = name("out");
-        worker.relay(0, &out).await.unwrap();
+    let check = async |worker: Worker, out: &str| {
         let rested = tokio::time::timeout(BEFORE_A_KEEP_ALIVE, worker.lane.rest()).await;
         rested.unwrap();
         assert_eq!(worker.hand.each_ref().map(Delivery::is_held), [false, true]);
-        assert_eq!(worker.rig.waiting(&out).await, ["a"]);
+        assert_eq!(worker.rig.waiting(out).await, ["a"]);
+    };
+    for rig in rigs().await {
+        let out = name("out");
+        let (worker, _proxy) = Worker::after_a_slow_relay(&rig, &out).await;
+        check(worker, &out).await;
     }
+    // A guest cannot have the fence.
+    let (worker, out) = (Worker::on_classic("guest:").await, name("out"));
+    worker.relay(0, &out).await.unwrap();
+    check(worker, &out).await;
 }
 
 #[tokio::test]
 async fn a_commit_outlives_its_connection() {
     for direct in rigs().await {
-        let (rig, proxy) = direct.proxied("").await;
-        let (worker, out) = (Worker::start(rig).await, name("out"));
-        worker.relay(0, &out).await.unwrap();
+        let out = name("out");
+        let (worker, proxy) = Worker::after_a_slow_relay(&direct, &out).await;
         proxy.reset();
         worker.rest().await;
         assert_eq!(direct.waiting(&out).await, ["a"]);
@@ -98,8 +112,8 @@ async fn a_commit_outlives_its_connection() {
 #[tokio::test]
 async fn a_commit_survives_the_refusal_of_the_branch_behind_it() {
     for rig in rigs().await {
-        let (mut worker, out) = (Worker::start(rig).await, name("out"));
-        worker.relay(0, &out).await.unwrap();
+        let out = name("out");
+        let (mut worker, _proxy) = Worker::after_a_slow_relay(&rig, &out).await;
         worker.relay(1, &name("forbidden")).await.unwrap_err();
         worker.rest().await;
         assert_eq!(worker.rig.waiting(&out).await, ["a"]);

@@ -130,6 +130,8 @@ pub(super) struct Attempt {
     pub must_stay: bool,
     /// Whether its worker has the next transaction's work in hand.
     pub is_followed: bool,
+    /// Whether the broker was slow to answer its work.
+    has_queued: bool,
 }
 
 impl Attempt {
@@ -143,6 +145,7 @@ impl Attempt {
             is_open: false,
             must_stay: false,
             is_followed: false,
+            has_queued: false,
         }
     }
 
@@ -169,7 +172,9 @@ impl Attempt {
                 self.claimed.push(delivery.clone());
             }
         }
+        let began_at = Instant::now();
         let reply = self.write_work(&mut batch.sends, &batch.acks, last).await?;
+        self.has_queued = self.connection().pace.shows_queueing(began_at.elapsed());
         // Classic ignores an acknowledgement from a consumer that was closed meanwhile.
         match self.links.iter().find_map(|link| link.loss()) {
             Some(cause) => Err(taken_back(&cause)),
@@ -279,7 +284,7 @@ impl Attempt {
                     _until_noted = connection.quiet_commits.read().await;
                     verdict::commit_quietly(connection, &self.tx).await
                 }
-                (true, Verb::Commit, Kind::Artemis) => {
+                (true, Verb::Commit, Kind::Artemis) if self.has_queued => {
                     verdict::commit_with_follower(connection, &self.tx).await
                 }
                 _ => verdict::finish(connection, kind, verb, &self.tx).await,

@@ -17,6 +17,7 @@ use super::openwire::{CodecError, ConsumerInfo, Dispatch, Encoder, Incoming, Rep
 use super::outlet::Outlet;
 use super::settings::Kind;
 use super::socket::Writer;
+use super::verdict::Pace;
 
 /// The reply to a command, once it comes.
 pub(super) type Answer = oneshot::Receiver<Reply>;
@@ -45,6 +46,7 @@ pub(super) struct Connection {
     pub closing: TaskTracker,
     /// Shared by the commits that wait for a later branch's fence, until they have acted on it.
     pub quiet_commits: RwLock<()>,
+    pub pace: Pace,
 }
 
 /// What a connection shares with the task that serves its socket.

@@ -133,5 +133,6 @@ async fn greet(
         timeout: settings.timeout,
         closing: closing.clone(),
         quiet_commits: Default::default(),
+        pace: Default::default(),
     })
 }

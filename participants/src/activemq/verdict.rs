@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::connection::{Answer, Connection, Wire};
@@ -13,6 +14,20 @@ use super::settings::Kind;
 
 /// How long a commit counts on the next branch's write before it makes one of its own.
 const FOLLOWER_WAIT: Duration = Duration::from_millis(25);
+
+/// The least time in which the broker has answered a branch's work on one connection.
+#[derive(Default)]
+pub(super) struct Pace(Mutex<Option<Duration>>);
+
+impl Pace {
+    /// Notes how long an answer took, and says whether most of that was spent in a queue.
+    pub fn shows_queueing(&self, taken: Duration) -> bool {
+        let mut fastest = self.0.lock();
+        let least = fastest.unwrap_or(taken).min(taken);
+        *fastest = Some(least);
+        taken > 2 * least
+    }
+}
 
 fn ask(wire: &mut Wire, kind: Kind, verb: Verb, tx: &TxId) -> Result<Vec<Answer>, CodecError> {
     let verdict = wire.verb(verb, tx)?;
@@ -37,7 +52,8 @@ pub(super) async fn finish(
 
 /// Commits a branch that another will follow on its connection, in the same write as that one.
 /// Artemis reads on while it waits for its disk, so the two can share a flush. Classic would make
-/// the follower wait.
+/// the follower wait. It pays only on a busy broker: an idle one is better left to commit while the
+/// follower's handler runs.
 pub(super) async fn commit_with_follower(
     connection: &Connection,
     tx: &TxId,
@@ -80,5 +96,17 @@ pub(super) async fn commit_quietly(connection: &Connection, tx: &TxId) -> Result
             Ok(())
         }
         _ => heard,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_distant_broker_is_not_taken_for_a_busy_one() {
+        let pace = Pace::default();
+        let shown = [30, 35, 28, 57, 30].map(|ms| pace.shows_queueing(Duration::from_millis(ms)));
+        assert_eq!(shown, [false, false, false, true, false]);
     }
 }
