@@ -275,7 +275,8 @@ pub enum Vote {
     Prepared {
         /// Which server holds it: the same text as [`Scan::server`].
         server: String,
-        /// Whatever lets the resource tell later which way the branch was finished.
+        /// Whatever the resource needs later to finish the branch from elsewhere, or to tell which
+        /// way it was finished.
         receipt: Option<String>,
     },
     /// There is nothing to commit, and nothing was prepared.

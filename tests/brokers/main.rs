@@ -8,5 +8,6 @@ mod failures;
 mod interop;
 mod lanes;
 mod refusals;
+mod rivals;
 mod sending;
 mod support;

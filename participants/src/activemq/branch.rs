@@ -166,10 +166,11 @@ impl Branch for BrokerBranch {
             Some(Reply::Integer(XA_OK)) => {
                 attempt.must_stay = true;
                 attempt.is_followed = self.keep.as_ref().is_some_and(Keep::is_wanted);
-                let server = attempt.connection().server.clone();
+                let connection = attempt.connection();
+                let is_classic = self.client.settings.kind == Kind::Classic;
                 Ok(Vote::Prepared {
-                    server,
-                    receipt: None,
+                    server: connection.server.clone(),
+                    receipt: is_classic.then(|| connection.id.clone()),
                 })
             }
             // Classic keeps nothing of a send that has expired, or that its filters route nowhere.

@@ -1,7 +1,8 @@
 //! The connections to one broker: finding a host, backing off, pooling and cleaning up.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use handfast_coordinator::participant::within;
@@ -12,6 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::Connection;
 use super::failure::Failure;
+use super::handshake::Ids;
 use super::openwire::{TxId, Verb};
 use super::recovery::Doubt;
 use super::settings::{Host, Kind, Settings};
@@ -65,6 +67,8 @@ pub(super) struct Client {
     pool: Mutex<Vec<Arc<Slot>>>,
     /// Recovery's own connection, which no full queue can block.
     spare: Mutex<Option<Connection>>,
+    /// The connections that are in use under another's id, by that id.
+    heirs: Mutex<HashMap<String, Weak<Slot>>>,
     /// Branches that a lost connection may have left open on Artemis, by its client id.
     leftovers: Mutex<Vec<(String, TxId)>>,
     closing: TaskTracker,
@@ -85,14 +89,20 @@ impl Client {
             next_attempt: Mutex::new(None),
             pool: Mutex::new((0..settings.connections).map(|_| Arc::default()).collect()),
             spare: Mutex::new(None),
+            heirs: Mutex::default(),
             leftovers: Mutex::default(),
             closing,
             settings,
         }
     }
 
-    /// Tries each host once, after a pause if the last attempt failed.
     pub async fn connect(&self, client_id: Option<&str>) -> Result<Connection, Failure> {
+        let (client, connection) = (client_id, None);
+        self.connect_as(Ids { client, connection }).await
+    }
+
+    /// Tries each host once, after a pause if the last attempt failed.
+    async fn connect_as(&self, ids: Ids<'_>) -> Result<Connection, Failure> {
         let next_attempt = *self.next_attempt.lock();
         if let Some(next_attempt) = next_attempt {
             sleep_until(next_attempt).await;
@@ -103,7 +113,7 @@ impl Client {
             // Moving on beforehand lets a caller whose deadline a silent host uses up reach the
             // next one on its next call.
             self.preferred.store((index + 1) % hosts.len(), Relaxed);
-            let failure = match self.connect_to(&hosts[index], client_id).await {
+            let failure = match self.connect_to(&hosts[index], ids).await {
                 Err(failure) if !failure.is_client_id_taken() => ResourceError::from(failure),
                 answered => {
                     self.preferred.store(index, Relaxed);
@@ -122,14 +132,9 @@ impl Client {
         Err(ResourceError::new(kind, problems.join("; ")).into())
     }
 
-    async fn connect_to(
-        &self,
-        host: &Host,
-        client_id: Option<&str>,
-    ) -> Result<Connection, Failure> {
+    async fn connect_to(&self, host: &Host, ids: Ids<'_>) -> Result<Connection, Failure> {
         let attempt = async {
-            let connection =
-                handshake::connect(host, &self.settings, client_id, &self.closing).await?;
+            let connection = handshake::connect(host, &self.settings, ids, &self.closing).await?;
             if !self.is_version_checked.load(Relaxed) {
                 handshake::check_artemis_version(&connection).await?;
                 self.is_version_checked.store(true, Relaxed);
@@ -155,11 +160,29 @@ impl Client {
             .iter()
             .min_by_key(|slot| Arc::strong_count(slot))
             .cloned();
-        let slot = slot.unwrap_or_default();
+        self.lease(slot.unwrap_or_default(), Ids::default()).await
+    }
+
+    /// The one connection to Classic that has this id. The broker admits it only once any other
+    /// with the id has finished its running command and has been closed. Callers here share it, or
+    /// they would throw each other out.
+    pub async fn take_over(&self, id: &str) -> Result<Lease, ResourceError> {
+        let slot = {
+            let mut heirs = self.heirs.lock();
+            heirs.retain(|_, slot| slot.strong_count() > 0);
+            let slot = heirs.get(id).and_then(Weak::upgrade).unwrap_or_default();
+            heirs.insert(id.to_owned(), Arc::downgrade(&slot));
+            slot
+        };
+        let (client, connection) = (None, Some(id));
+        self.lease(slot, Ids { client, connection }).await
+    }
+
+    async fn lease(&self, slot: Arc<Slot>, ids: Ids<'_>) -> Result<Lease, ResourceError> {
         let mut held = slot.lock().await;
         let connection = match held.take().filter(|connection| connection.is_open()) {
             Some(connection) => connection,
-            None => Arc::new(self.connect(None).await?),
+            None => Arc::new(self.connect_as(ids).await?),
         };
         *held = Some(connection.clone());
         drop(held);

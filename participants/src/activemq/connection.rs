@@ -34,6 +34,7 @@ pub(super) trait Listener: Send + Sync {
 /// A connection that has logged in. Dropping it says goodbye to the broker.
 pub(super) struct Connection {
     pub shared: Arc<Shared>,
+    pub id: String,
     pub client_id: String,
     /// Tells this broker's data from another's.
     pub server: String,

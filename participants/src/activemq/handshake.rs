@@ -15,14 +15,23 @@ use super::socket::{self, io_error};
 /// Far more than a greeting takes, and less than any other protocol's first bytes read as a length.
 const MAX_GREETING: usize = 1 << 16;
 
-/// Connects and logs in. Without a `client_id`, it makes one up.
+/// What a connection calls itself. An id that is not given is made up.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ids<'a> {
+    /// The broker refuses one that is in use.
+    pub client: Option<&'a str>,
+    /// Classic closes the connection that has it. Never send under one that was used before.
+    pub connection: Option<&'a str>,
+}
+
+/// Connects and logs in.
 pub(super) async fn connect(
     host: &Host,
     settings: &Settings,
-    client_id: Option<&str>,
+    ids: Ids<'_>,
     closing: &TaskTracker,
 ) -> Result<Connection, Failure> {
-    let connection = greet(host, settings, client_id, closing).await?;
+    let connection = greet(host, settings, ids, closing).await?;
     let (user, password) = (settings.user.as_deref(), settings.password.as_deref());
     let login = connection
         .ask(|out, reply| out.connection_info(reply, &connection.client_id, user, password))?;
@@ -77,11 +86,12 @@ pub(super) async fn check_artemis_version(connection: &Connection) -> Result<(),
 async fn greet(
     host: &Host,
     settings: &Settings,
-    client_id: Option<&str>,
+    ids: Ids<'_>,
     closing: &TaskTracker,
 ) -> Result<Connection, ResourceError> {
     // Message ids are made from this, and Classic drops a message whose id it has seen.
-    let id = format!("ID:handfast-{}", uuid::Uuid::new_v4().simple());
+    let new_id = format!("ID:handfast-{}", uuid::Uuid::new_v4().simple());
+    let id = ids.connection.unwrap_or(&new_id).to_owned();
     let mut out = Encoder::new(id.clone());
     let timeout_ms = settings.timeout.as_millis() as i64;
     out.wire_format(timeout_ms, settings.max_frame as i64)
@@ -126,7 +136,8 @@ async fn greet(
     let max_frame = format.max_frame.and_then(|limit| limit.try_into().ok());
     Ok(Connection {
         shared,
-        client_id: client_id.map_or(id, str::to_owned),
+        id,
+        client_id: ids.client.map_or(new_id, str::to_owned),
         server,
         run,
         max_frame: settings.max_frame.min(max_frame.unwrap_or(usize::MAX)),

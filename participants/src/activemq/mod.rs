@@ -12,6 +12,9 @@
 //!    it is unclear who holds what, the consumer is closed and its deliveries are void ([`link`]).
 //! 4. A branch is rolled back from another connection only when no send of it can still be on its
 //!    way ([`recovery`], [`client`]).
+//! 5. Classic lets two commits of one branch run at once, and may then announce its sends before
+//!    they are indexed, which hides them. So every commit of a branch runs under one connection id,
+//!    which the broker gives to one connection at a time ([`recovery`], [`client`]).
 
 mod attempt;
 mod branch;

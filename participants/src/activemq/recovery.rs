@@ -29,6 +29,8 @@ pub(super) struct Manager {
     client: Arc<Client>,
     /// The branches in the latest scan. Listing them again for each would take quadratic time.
     listed: Mutex<HashSet<WireXid>>,
+    /// Look-ups take turns on recovery's connection, or each would open one of its own.
+    look_ups: tokio::sync::Mutex<()>,
 }
 
 impl Manager {
@@ -39,26 +41,56 @@ impl Manager {
             name,
             client,
             listed,
+            look_ups: Default::default(),
         }
     }
 
-    /// Finishes a branch only if it has prepared. One that has not may still be receiving its
+    /// Only a branch that has prepared may be finished. One that has not may still be receiving its
     /// sends, which Artemis would deliver once a rollback had erased the xid.
-    async fn finish_listed(&self, verb: Verb, xid: &Xid) -> Result<Finish, ResourceError> {
-        let (connection, kind) = (self.client.take_spare().await?, self.client.settings.kind);
-        let xid = to_wire(xid);
-        let was_listed = self.listed.lock().remove(&xid);
-        let answer = if was_listed || list(&connection).await?.contains(&xid) {
-            match finish(&connection, kind, verb, &TxId::Xa(xid.clone())).await {
-                Ok(()) => Finish::Done,
-                Err(failure) if failure.is_unknown_xid() => {
-                    explain_unknown(&connection, kind, &xid).await?
-                }
-                Err(failure) => return Err(failure.into()),
+    async fn is_prepared(&self, xid: &WireXid) -> Result<bool, Failure> {
+        if self.listed.lock().remove(xid) {
+            return Ok(true);
+        }
+        let _turn = self.look_ups.lock().await;
+        let connection = self.client.take_spare().await?;
+        let listed = list(&connection).await?;
+        self.client.keep_spare(connection);
+        Ok(listed.contains(xid))
+    }
+
+    async fn finish_on(
+        &self,
+        connection: &Connection,
+        verb: Verb,
+        xid: &WireXid,
+    ) -> Result<Finish, Failure> {
+        let kind = self.client.settings.kind;
+        match finish(connection, kind, verb, &TxId::Xa(xid.clone())).await {
+            Ok(()) => Ok(Finish::Done),
+            Err(failure) if failure.is_unknown_xid() => {
+                explain_unknown(connection, kind, xid).await
             }
-        } else {
-            Finish::UnknownXid
-        };
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// `holder` is the connection id under which alone the verb may run.
+    async fn finish_listed(
+        &self,
+        verb: Verb,
+        xid: &Xid,
+        holder: Option<&str>,
+    ) -> Result<Finish, ResourceError> {
+        let xid = to_wire(xid);
+        if !self.is_prepared(&xid).await? {
+            return Ok(Finish::UnknownXid);
+        }
+        if let Some(id) = holder {
+            let heir = self.client.take_over(id).await?;
+            return Ok(self.finish_on(&heir.connection, verb, &xid).await?);
+        }
+        let connection = self.client.take_spare().await?;
+        let answer = self.finish_on(&connection, verb, &xid).await?;
         self.client.keep_spare(connection);
         Ok(answer)
     }
@@ -91,14 +123,19 @@ impl Participant for Manager {
         Ok(scan)
     }
 
-    async fn commit(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
-        self.finish_listed(Verb::Commit, xid).await
+    /// On Classic the receipt is the id of the connection that prepared the branch. A commit that an
+    /// operator decided has none, and then recoverers agree on an id of the branch's own.
+    async fn commit(&self, xid: &Xid, receipt: Option<&str>) -> Result<Finish, ResourceError> {
+        let holder = (self.client.settings.kind == Kind::Classic)
+            .then(|| receipt.map_or_else(|| format!("ID:handfast-{xid}"), str::to_owned));
+        self.finish_listed(Verb::Commit, xid, holder.as_deref())
+            .await
     }
 
     async fn rollback(&self, xid: &Xid, _receipt: Option<&str>) -> Result<Finish, ResourceError> {
         let _rolling_back = self.client.doubt.rollbacks.read().await;
         self.client.await_clean_up(&TxId::Xa(to_wire(xid))).await;
-        self.finish_listed(Verb::Rollback, xid).await
+        self.finish_listed(Verb::Rollback, xid, None).await
     }
 
     async fn forget(&self, xid: &Xid) -> Result<(), ResourceError> {

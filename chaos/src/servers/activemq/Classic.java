@@ -67,6 +67,8 @@ public final class Classic {
     private static final class Refusals extends BrokerFilter {
         private final AtomicInteger acks = new AtomicInteger();
         private final Set<TransactionId> balking = ConcurrentHashMap.newKeySet();
+        private final Set<TransactionId> lingering = ConcurrentHashMap.newKeySet();
+        private final Set<TransactionId> committing = ConcurrentHashMap.newKeySet();
 
         Refusals(Broker next) {
             super(next);
@@ -88,6 +90,9 @@ public final class Classic {
             if (message.getDestination().getPhysicalName().startsWith("balky.")) {
                 balking.add(message.getTransactionId());
             }
+            if (message.getDestination().getPhysicalName().startsWith("lingering.")) {
+                lingering.add(message.getTransactionId());
+            }
             super.send(exchange, message);
         }
 
@@ -96,7 +101,19 @@ public final class Classic {
             if (balking.remove(id)) {
                 throw new UnsupportedOperationException("this commit is refused");
             }
-            super.commitTransaction(context, id, onePhase);
+            if (!lingering.contains(id)) {
+                super.commitTransaction(context, id, onePhase);
+                return;
+            }
+            if (!committing.add(id)) {
+                throw new UnsupportedOperationException("two commits of one branch overlap");
+            }
+            try {
+                Thread.sleep(500);
+                super.commitTransaction(context, id, onePhase);
+            } finally {
+                committing.remove(id);
+            }
         }
 
         @Override

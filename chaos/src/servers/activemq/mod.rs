@@ -79,6 +79,7 @@ impl Product {
 /// | `full.` | Artemis | Past 100 kB, sends are refused. |
 /// | `fickle.` | Classic | Every second acknowledgement is refused. |
 /// | `balky.` | Classic | The first commit of a branch that sends there is refused. |
+/// | `lingering.` | Classic | A commit of a branch that sends there takes half a second. One that overlaps it is refused. |
 /// | `sluggish.` | Classic | A rollback takes half a second to bring a message back. |
 ///
 /// Classic takes frames of up to 10 MiB, and keeps the user `guest` from its advisory topics.
