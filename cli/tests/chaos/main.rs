@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use handfast_chaos::campaign::{BrokerKind, Campaign, DatabaseKind, Mode, Report};
 use handfast_chaos::servers::Flavor;
+use tokio::sync::RwLock;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_handfast");
 
@@ -33,6 +34,12 @@ fn campaign(name: &str, broker: BrokerKind, database: DatabaseKind) -> Campaign 
 }
 
 async fn run(campaign: Campaign) -> Report {
+    // RabbitMQ boots on one thread, and beside other campaigns that can take it minutes.
+    static MACHINE: RwLock<()> = RwLock::const_new(());
+    let _turn = match campaign.broker {
+        BrokerKind::Rabbitmq => (None, Some(MACHINE.write().await)),
+        _ => (Some(MACHINE.read().await), None),
+    };
     let report = campaign
         .run()
         .await
