@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::process::{Command, Output};
 
-use crate::PROGRAM;
+use crate::{MACHINE, PROGRAM};
 
 fn chaos(folder: &Path, arguments: &str) -> Output {
+    let _turn = MACHINE.blocking_read();
     let mut command = Command::new(PROGRAM);
     command
         .current_dir(folder)

@@ -14,6 +14,9 @@ use tokio::sync::RwLock;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_handfast");
 
+/// RabbitMQ boots on one thread, and beside other campaigns that can take it minutes.
+static MACHINE: RwLock<()> = RwLock::const_new(());
+
 /// It ends by counts, so that a slow machine makes it longer rather than emptier.
 fn campaign(name: &str, broker: BrokerKind, database: DatabaseKind) -> Campaign {
     Campaign {
@@ -34,8 +37,6 @@ fn campaign(name: &str, broker: BrokerKind, database: DatabaseKind) -> Campaign 
 }
 
 async fn run(campaign: Campaign) -> Report {
-    // RabbitMQ boots on one thread, and beside other campaigns that can take it minutes.
-    static MACHINE: RwLock<()> = RwLock::const_new(());
     let _turn = match campaign.broker {
         BrokerKind::Rabbitmq => (None, Some(MACHINE.write().await)),
         _ => (Some(MACHINE.read().await), None),
