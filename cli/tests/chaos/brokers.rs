@@ -24,6 +24,7 @@ async fn the_built_in_broker() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow: `./dev test --all` runs it"]
 async fn activemq() {
     for product in Product::covered() {
         let campaign = match product {
