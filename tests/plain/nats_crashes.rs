@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use handfast::{Destination, Message, Source, Trigger, sqlx};
+use handfast::{Destination, ErrorKind, Message, Source, Trigger, sqlx};
 use handfast_chaos::servers::Nats;
 use handfast_chaos::{PATIENCE, eventually};
 use serde_json::json;
@@ -189,6 +189,33 @@ async fn a_consumer_that_awaits_removed_messages_moves_on() {
 }
 
 /// Server 2.9.10 stops counting a subject's messages once the first of their files is gone.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_consumer_that_another_process_is_deleting_is_not_a_setup_error() {
+    on_a_queue(async |scene| {
+        let (rival, stream) = (scene.service.nats().await, scene.stream());
+        let removal = format!("$JS.API.CONSUMER.DELETE.{stream}.handfast:{stream}");
+        let is_over = AtomicBool::new(false);
+        let deleting = async {
+            let mut deleted = 0;
+            while deleted < 300 {
+                let reply = rival.request(removal.clone(), "".into()).await.unwrap();
+                let reply: serde_json::Value = serde_json::from_slice(&reply.payload).unwrap();
+                deleted += u32::from(reply["success"] == true);
+            }
+            is_over.store(true, Ordering::Relaxed);
+        };
+        let opening = async || {
+            while !is_over.load(Ordering::Relaxed) {
+                if let Err(error) = scene.service.mq.consume(&scene.service.queue).await {
+                    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+                }
+            }
+        };
+        tokio::join!(deleting, opening(), opening(), opening());
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_sound_consumer_with_a_large_backlog_is_left_alone() {
     on_a_queue(async |scene| {

@@ -161,7 +161,9 @@ impl Client {
         let (connection, subject) = (self.connection().await?, format!("$JS.API.{call}"));
         let reply = self.request(&connection, subject, body).await?;
         let answer: Json = serde_json::from_slice(&reply.payload).map_err(failure)?;
-        if answer["error"]["code"] == 404 {
+        // Of a consumer that is being deleted, older servers give neither its state nor an error.
+        let is_blank = (answer.as_object()).is_some_and(|fields| fields.keys().eq(["type"]));
+        if is_blank || answer["error"]["code"] == 404 {
             return Ok(None);
         }
         unless_refused(answer).map(Some)
@@ -220,8 +222,8 @@ pub(super) fn answer_in(reply: &async_nats::Message) -> Result<Json, ResourceErr
 }
 
 fn unless_refused(answer: Json) -> Result<Json, ResourceError> {
-    /// "Consumer name already in use" and its like, when two processes create one at once.
-    const RACES: [u64; 3] = [10013, 10100, 10148];
+    /// "Consumer name already in use" and its like, when two processes create or replace one at once.
+    const RACES: [u64; 4] = [10013, 10100, 10148, 10149];
     /// A subject that overlaps another stream's, and a configuration that is not valid.
     const MISTAKES: [u64; 2] = [10065, 10052];
     let Some(error) = answer.get("error") else {
