@@ -188,7 +188,6 @@ async fn a_consumer_that_awaits_removed_messages_moves_on() {
     .await;
 }
 
-/// Server 2.9.10 stops counting a subject's messages once the first of their files is gone.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_consumer_that_another_process_is_deleting_is_not_a_setup_error() {
     on_a_queue(async |scene| {
@@ -216,6 +215,7 @@ async fn a_consumer_that_another_process_is_deleting_is_not_a_setup_error() {
     .await;
 }
 
+/// Server 2.9.10 stops counting a subject's messages once the first of their files is gone.
 #[tokio::test]
 async fn a_sound_consumer_with_a_large_backlog_is_left_alone() {
     on_a_queue(async |scene| {
