@@ -494,10 +494,12 @@ async fn a_large_transaction_goes_out_early_yet_stays_all_or_nothing() {
 #[tokio::test]
 async fn a_busy_queue_is_vacuumed_without_waiting_for_autovacuum() {
     let (_, rig) = rig().await;
-    send(&rig, "busy", std::iter::repeat_n(Message::text(""), 50_001)).await;
+    send(&rig, "busy", std::iter::repeat_n(Message::text(""), 20_200)).await;
     let mut consumer = rig.mq.consume("busy").await.unwrap();
-    while let batch @ [_, ..] = &waiting(&mut consumer).await[..] {
-        consumer.acknowledge(batch).await.unwrap();
+    // Each of the small claims has to step over what the large ones consumed.
+    for size in [10_000; 2].into_iter().chain([1; 200]) {
+        let batch = consumer.receive_batch(size, Duration::ZERO).await.unwrap();
+        consumer.acknowledge(&batch).await.unwrap();
     }
     let vacuums = "select vacuum_count from pg_stat_user_tables where relname = 'messages'";
     eventually("a vacuum", async || {

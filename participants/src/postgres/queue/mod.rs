@@ -51,7 +51,7 @@ pub(super) struct Queues {
     connections: Connections,
     installed: OnceCell<()>,
     claims: Claims,
-    sweeper: Sweeper,
+    sweeper: Mutex<Sweeper>,
     wakeups: Wakeups,
     consuming: Mutex<Weak<DropGuard>>,
 }
@@ -65,7 +65,7 @@ impl Queues {
             server,
             schema,
             installed: OnceCell::new(),
-            sweeper: Sweeper::new(),
+            sweeper: Mutex::default(),
             wakeups: Wakeups::default(),
             consuming: Mutex::default(),
         }
