@@ -58,13 +58,20 @@ end $$;
 -- Sends messages. `packed` has each one's headers and body, end to end, since long values are slow
 -- to parse in an array. Binary values are base64, times are in milliseconds, and an array that is
 -- short ends in nulls.
-create function {schema}.send(
+create procedure {schema}.send(
     destinations text[], priorities smallint[], group_keys text[], delays bigint[], expiries bigint[],
     starts integer[], header_sizes integer[], body_sizes integer[], packed text
-) returns xid8 language plpgsql set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+) language plpgsql set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 declare
     bytes bytea := decode(packed, 'base64');
 begin
+    -- For a few messages, starting the general statement costs more than running it.
+    if group_keys = '{}' and delays = '{}' and expiries = '{}' and strpos(destinations::text, 'topic:') = 0 then
+        insert into {schema}.messages (queue, claim, rank, headers, body)
+        select unnest(destinations), 0, -unnest(priorities), substr(bytes, unnest(starts) + 1, unnest(header_sizes)),
+            substr(bytes, unnest(starts) + unnest(header_sizes) + 1, unnest(body_sizes));
+        return;
+    end if;
     insert into {schema}.messages (queue, claim, rank, group_key, due_at, expires_at, headers, body)
     select target.queue, case when m.delay is null then 0 else -2 end, -m.priority, decode(m.group_key, 'base64'),
         clock_timestamp() + m.delay * interval '1 ms', to_timestamp(m.expiry / 1000.0),
@@ -79,28 +86,25 @@ begin
         union all
         select queue from {schema}.sources where m.destination like 'topic:%' and topic = m.destination collate "C"
     ) target (queue);
-    return pg_current_xact_id();
 end $$;
 
 -- Consumes claimed messages, or fails if a claim has been lost. Rows are found by position, since
 -- under SERIALIZABLE a look-up in an index would conflict with inserts into the same page.
-create function {schema}.acknowledge(positions tid[], claims bigint[])
-returns xid8 language plpgsql set enable_seqscan = off set enable_indexscan = off set enable_bitmapscan = off
+create procedure {schema}.acknowledge(positions tid[], claims bigint[], may_head_groups boolean)
+language plpgsql set enable_seqscan = off set enable_indexscan = off set enable_bitmapscan = off
 set jit = off set plan_cache_mode = force_generic_plan as $$
 declare
     consumed bigint;
 begin
-    with gone as (
-        delete from {schema}.messages where ctid = any (positions) and claim = any (claims)
-        returning queue, group_key
-    ), vacated as (
-        insert into {schema}.vacated_groups (queue, group_key) select * from gone where group_key is not null
-    )
-    select count(*) into consumed from gone;
+    if may_head_groups then
+        insert into {schema}.vacated_groups (queue, group_key)
+        select queue, group_key from {schema}.messages where ctid = any (positions) and group_key is not null;
+    end if;
+    delete from {schema}.messages where ctid = any (positions) and claim = any (claims);
+    get diagnostics consumed = row_count;
     if consumed < cardinality(positions) then
         raise exception 'a message is no longer held by this consumer' using errcode = '40HF1';
     end if;
-    return pg_current_xact_id();
 end $$;
 
 -- Returns the id of a group's head, and makes sure that it is not parked.

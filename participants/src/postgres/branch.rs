@@ -104,7 +104,7 @@ impl PgBranch {
         let mut script = Script::default();
         {
             let mut state = self.state.lock();
-            script.push_check(state.flushes);
+            script.push_check(state.flushes, true);
             state.flushes += 1;
             script.push(&format!("set local handfast.branch = {}", state.flushes));
             state.mail.write_sends(&self.queues.schema, &mut script);

@@ -64,7 +64,7 @@ impl PgBranch {
         }
         // In a transaction that has ended, the mail would fail first, with a misleading error.
         if !is_guarded || state.mail.is_used() {
-            script.push_check(state.flushes);
+            script.push_check(state.flushes, state.mail.is_used());
         }
         if state.has_rows {
             for statement in AS_LOGIN_ROLE {
@@ -204,7 +204,7 @@ impl Branch for PgBranch {
             return Ok(true);
         };
         let mut script = Script::default();
-        script.push_check(0);
+        script.push_check(0, false);
         script.push("show transaction_isolation");
         let answer = script
             .run(link.connection()?)

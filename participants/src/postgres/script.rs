@@ -8,8 +8,8 @@ use sqlx::{AssertSqlSafe, Either, Executor, PgConnection, Row};
 
 use super::queue::CLAIM_LOST;
 
-/// The column in which a statement reports the transaction's id, if it has one.
-pub(super) const XID: &str = "xid";
+/// The column in which the check reports the transaction's id, if it has one.
+const XID: &str = "xid";
 
 const USUAL_BYTES: usize = 768;
 
@@ -57,10 +57,14 @@ impl Script {
     /// Without it, COMMIT and PREPARE would answer an aborted transaction with success.
     ///
     /// `marker` is the value that `handfast.branch` should have. The statement also makes the
-    /// commit durable.
-    pub(super) fn push_check(&mut self, marker: u64) {
+    /// commit durable, and reports the transaction's id, which it assigns if `writes_follow`.
+    pub(super) fn push_check(&mut self, marker: u64, writes_follow: bool) {
+        let id = match writes_follow {
+            true => "pg_current_xact_id()",
+            false => "pg_current_xact_id_if_assigned()",
+        };
         self.check = Some(self.push(&format!(
-            "select pg_current_xact_id_if_assigned()::text as {XID}, \
+            "select {id}::text as {XID}, \
              (case current_setting('handfast.branch', true) when '{marker}' then 'on' else 'ended early' end)::bool, \
              case current_setting('synchronous_commit') when 'on' then null when 'remote_apply' then null \
              else set_config('synchronous_commit', 'on', true) end"

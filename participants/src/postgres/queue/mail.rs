@@ -9,7 +9,7 @@ use handfast_coordinator::postgres::{Schema, bigint_array};
 use super::Queues;
 use super::claims::Claim;
 use super::sends::{ArrayLiteral, Sends};
-use crate::postgres::script::{Script, XID};
+use crate::postgres::script::Script;
 use crate::transport::Receipt;
 use crate::{Delivery, Destination, Message};
 
@@ -94,9 +94,9 @@ impl Mail {
         }
         if self.sends.size() > 0 {
             script.push_with(|sql| {
-                sql.push_str(&format!("select {schema}.send("));
+                sql.push_str(&format!("call {schema}.send("));
                 std::mem::take(&mut self.sends).write_arguments(sql);
-                sql.push_str(&format!(")::text as {XID}"));
+                sql.push(')');
             });
         }
     }
@@ -108,9 +108,6 @@ impl Mail {
         for statement in &self.statements {
             script.push(statement);
         }
-        if !self.statements.is_empty() {
-            script.push(&format!("select pg_current_xact_id()::text as {XID}"));
-        }
         if !self.acknowledged.is_empty() {
             let mut positions = ArrayLiteral::default();
             self.claims().for_each(|claim| {
@@ -121,8 +118,9 @@ impl Mail {
             });
             let tokens: BTreeSet<_> = self.claims().map(|claim| claim.token).collect();
             let (positions, tokens) = (positions.finish(), bigint_array(tokens));
+            let may_head_groups = self.claims().any(|claim| claim.blocks_others);
             script.push(&format!(
-                "select {schema}.acknowledge({positions}, {tokens})::text as {XID}"
+                "call {schema}.acknowledge({positions}, {tokens}, {may_head_groups})"
             ));
         }
     }

@@ -1,4 +1,4 @@
-//! Messages as the arguments of the SQL function `send`.
+//! Messages as the arguments of the SQL procedure `send`.
 
 use std::fmt::{Display, Write};
 
