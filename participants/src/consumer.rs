@@ -26,6 +26,10 @@ pub struct ConsumerOptions {
     pub selector: Option<String>,
     /// Whether only one consumer at a time, in any process, may hold this source's messages.
     pub exclusive: bool,
+    /// Whether the caller enters each delivery in the history before it works on it, as a trigger
+    /// does. A broker that cannot prepare then looks only its redeliveries up beforehand.
+    #[doc(hidden)]
+    pub finds_repeats: bool,
 }
 
 impl ConsumerOptions {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use handfast::{
-    Consumer, ConsumerOptions, Delivery, Error, ErrorKind, Fault, Message, Received, Redeliveries,
-    Transaction, sqlx,
+    Acknowledge, Consumer, ConsumerOptions, Delivery, Error, ErrorKind, Fault, Message, Received,
+    Redeliveries, Transaction, sqlx,
 };
 use handfast_chaos::{PATIENCE, Proxy, eventually};
 use lapin::types::AMQPValue;
@@ -106,6 +106,21 @@ async fn a_second_copy_waits_for_the_first_and_runs_only_if_that_rolls_back() {
                 runs.load(Ordering::SeqCst),
                 if first_commits { 1 } else { 2 }
             );
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_trigger_passes_over_a_copy_that_comes_after_the_first_has_committed() {
+    for acknowledge in [Acknowledge::Xa, Acknowledge::Auto] {
+        on_both(async |service| {
+            service.publish_twice("x").await;
+            let trigger = service.trigger().acknowledge(acknowledge).until_empty();
+            let running = trigger.start(&service.coordinator, store).await.unwrap();
+            assert_eq!(running.wait().await.unwrap().handled, 1);
+            assert_eq!(service.rows().await, ["x"]);
+            assert_eq!(service.waiting(&service.queue).await, [""; 0]);
         })
         .await;
     }

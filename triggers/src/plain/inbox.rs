@@ -146,6 +146,7 @@ pub(super) struct Inbox {
     /// Taken from the broker, and not yet handed over.
     waiting: VecDeque<Delivery>,
     warns_of_groups: bool,
+    caller_finds_repeats: bool,
 }
 
 impl Inbox {
@@ -161,6 +162,7 @@ impl Inbox {
             receiver,
             waiting: VecDeque::new(),
             warns_of_groups: !options.exclusive,
+            caller_finds_repeats: options.finds_repeats,
         }
     }
 
@@ -187,7 +189,9 @@ impl Inbox {
     }
 
     async fn sift(&mut self, station: &Station) -> Result<(), ResourceError> {
-        let keys: Keys = self.waiting.iter().filter_map(key_of).collect();
+        let is_doubted = |it: &&Delivery| !self.caller_finds_repeats || it.is_redelivered();
+        let doubted = self.waiting.iter().filter(is_doubted);
+        let keys: Keys = doubted.filter_map(key_of).collect();
         let mut done = HashSet::new();
         if !keys.is_empty() {
             let sql = looking_up(&station.schema, &station.scope(), &keys);

@@ -24,9 +24,9 @@ use tokio::time::{Instant, sleep, timeout};
 use self::attempt::Setback;
 use self::item::{Item, Job};
 use self::work::Outcome;
-use crate::Fault;
 use crate::control::Phase;
 use crate::runtime::Runtime;
+use crate::{Acknowledge, Fault};
 
 /// A worker takes about this much work ahead, so that quick handlers save round trips and slow
 /// ones leave the other workers something to do.
@@ -164,6 +164,7 @@ impl Worker {
         let settings = &self.runtime.settings;
         let mut options = ConsumerOptions::default().with_exclusive(settings.is_serial());
         options.selector = settings.selector.clone();
+        options.finds_repeats = settings.acknowledge == Acknowledge::Xa;
         // One batch is committing, one is running, and the next has to be in hand.
         options.prefetch =
             (settings.prefetch).or((settings.batch > 1).then_some(3 * settings.batch));
