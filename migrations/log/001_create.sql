@@ -106,21 +106,15 @@ begin
     values (owner, number, true, prepared);
 end $$;
 
--- Group commit: `batch` is [[sequence, branches]]. Returns the sequences that an abort row beat.
-create function {schema}.record_commits(owner bigint, batch jsonb)
-returns setof bigint language plpgsql as $$
+-- Group commit: `batch` is [[sequence, branches]]. It fails as a whole if someone else has decided
+-- any of them, which is rare, and then the owner settles each.
+create procedure {schema}.record_commits(owner bigint, batch jsonb)
+language plpgsql as $$
 declare
     ignored text := {schema}.force_flush();
 begin
-    return query
-    with winners as (
-        insert into {schema}.decisions as d (incarnation, sequence, is_commit, branches)
-        select owner, (entry ->> 0)::bigint, true, entry -> 1
-        from jsonb_array_elements(batch) as entry
-        on conflict (incarnation, sequence) do update set is_commit = d.is_commit
-        returning d.sequence, d.is_commit
-    )
-    select sequence from winners where not is_commit;
+    insert into {schema}.decisions (incarnation, sequence, is_commit, branches)
+    select owner, (entry ->> 0)::bigint, true, entry -> 1 from jsonb_array_elements(batch) as entry;
 end $$;
 
 create function {schema}.home_now() returns text language sql as $$

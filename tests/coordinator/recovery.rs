@@ -1,9 +1,12 @@
 //! What a survivor does with the branches of others, and what it leaves alone.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use handfast::participant::Enlist;
 use handfast::{Broker, Coordinator, ErrorKind, Outcome, Postgres};
 use handfast_chaos::eventually;
+use handfast_chaos::steps::{Call, Hook};
 
 use crate::support::*;
 
@@ -63,6 +66,73 @@ async fn an_owner_that_was_cut_off_past_its_lease_reports_what_the_survivor_deci
         }
         urls.assert_settles_at(0).await;
     }
+}
+
+#[tokio::test]
+async fn an_owner_that_finds_an_operators_commit_row_commits_as_a_recoverer_would() {
+    let urls = Urls::new(Path::TwoPhase).await;
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let noted = calls.clone();
+    let hook = Hook::new(move |step| {
+        noted.lock().unwrap().push(step.call);
+        async {}
+    });
+    let db = Postgres::open("db", &urls.db).unwrap();
+    let mq = Broker::open("mq", &urls.mq).unwrap();
+    let builder = Coordinator::builder("tests", &urls.log).register(&db);
+    let coordinator = builder.start().await.unwrap();
+    (coordinator.register_participant(hook.wrap(mq.participant()))).unwrap();
+    let rig = Rig {
+        coordinator,
+        db,
+        mq,
+    };
+    let tx = rig.written(1).await;
+    let server = rig.mq.participant().recover().await.unwrap().server;
+    let forced = format!(
+        r#"insert into handfast.decisions (incarnation, sequence, is_commit, branches)
+           values ({}, 1, true, '[{{"resource": "mq", "content": "messages", "server": "{server}"}}]')"#,
+        rig.coordinator.incarnation()
+    );
+    execute(&urls.log, &forced).await;
+    tx.commit().await.unwrap();
+    assert_eq!((urls.rows().await, urls.messages().await), (1, 1));
+    assert_eq!(urls.decisions().await, 1);
+    assert!(!calls.lock().unwrap().contains(&Call::Commit));
+}
+
+#[tokio::test]
+async fn an_abort_row_takes_no_other_transaction_of_its_group_commit_along() {
+    let urls = Urls::new(Path::TwoPhase).await;
+    let (proxied, [log, _db, _mq]) = urls.proxied().await;
+    let rig = proxied.start().await;
+    let abort = format!(
+        "insert into handfast.decisions (incarnation, sequence, is_commit) values ({}, 4, false)",
+        rig.coordinator.incarnation()
+    );
+    // Two writes are held up, so that the other four share the next.
+    let (mut commits, mut holds) = (Vec::new(), Vec::new());
+    for n in 1..=6 {
+        let tx = rig.written(n).await;
+        if n == 4 {
+            execute(&urls.log, &abort).await;
+        }
+        let held = (n <= 2).then(|| log.hold("record_commits"));
+        commits.push(tokio::spawn(tx.commit()));
+        if let Some(held) = held {
+            held.fired().await;
+            holds.push(held);
+        }
+    }
+    eventually("all to be prepared", async || urls.prepared().await == 12).await;
+    drop(holds);
+    for (n, commit) in (1..).zip(commits) {
+        match n {
+            4 => drop(assert_rolled_back(commit.await.unwrap(), "for dead")),
+            _ => commit.await.unwrap().unwrap(),
+        }
+    }
+    urls.assert_settles_at(5).await;
 }
 
 #[tokio::test]

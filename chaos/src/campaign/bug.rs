@@ -35,7 +35,7 @@ impl Bug {
     /// Replaces one of the log's functions, in the campaign's own database.
     pub(super) fn sql(self) -> Option<String> {
         let (function, body) = match self {
-            Self::CommitBeforeLog => ("record_commits", "select 0::bigint where false"),
+            Self::CommitBeforeLog => ("record_commits", "select"),
             Self::NoAbortRow => (
                 "settle",
                 "select coalesce(
@@ -51,8 +51,9 @@ impl Bug {
         };
         Some(format!(
             "do $do$ declare old regproc := 'handfast.{function}'; begin
-                 execute format('create or replace function %s(%s) returns %s language sql as %L',
-                     old, pg_get_function_arguments(old), pg_get_function_result(old), $body${body}$body$);
+                 execute format('create or replace '
+                     || coalesce('function %s(%s) returns ' || pg_get_function_result(old), 'procedure %s(%s)')
+                     || ' language sql as %L', old, pg_get_function_arguments(old), $body${body}$body$);
              end $do$"
         ))
     }

@@ -178,7 +178,7 @@ impl Completion<'_> {
             .commit(self.ledger.id.sequence, self.entries.clone())
             .await
         {
-            Ok(decision) => Report::Decided(decision),
+            Ok(()) => Report::Decided(Decision::Commit),
             Err(CommitFailure::RolledBack(cause)) => {
                 self.cause = Some(Error::Log(cause));
                 Report::Refused
@@ -205,14 +205,29 @@ impl Completion<'_> {
                 if self.reply.is_none() {
                     log.keep(id).await?;
                 }
-                Ok(record.row.decision)
+                Ok(record)
             };
             match within(PATIENCE, attempt).await {
-                Ok(decision) => return Report::Decided(decision),
+                Ok(record) => {
+                    self.follow(&record.entries);
+                    return Report::Decided(record.row.decision);
+                }
                 Err(cause) if Instant::now() >= gives_up_at => self.answer_unknown(cause),
                 Err(_) => {}
             }
             backoff.wait().await;
+        }
+    }
+
+    /// A row that an operator wrote lacks the receipts by which recovery keeps the owner out of its
+    /// commits. So the owner gives up its handles, and commits as one more recoverer.
+    fn follow(&mut self, standing: &[Entry]) {
+        for own in &mut self.entries {
+            let named = standing.iter().find(|it| it.resource == own.resource);
+            if let Some(named) = named.filter(|named| named.receipt != own.receipt) {
+                own.receipt.clone_from(&named.receipt);
+                self.is_overruled = true;
+            }
         }
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct Completion<'a> {
     branches: Vec<Enlisted>,
     /// The branches that voted yes, as the commit row names them.
     entries: Vec<Entry>,
+    /// Whether the commit row is an operator's.
+    is_overruled: bool,
     /// The first thing that went wrong.
     cause: Option<Error>,
     /// Taken when the caller is answered, which may be before the transaction is finished.
@@ -40,6 +42,7 @@ impl<'a> Completion<'a> {
             ledger,
             branches: ledger.seal(),
             entries: Vec::new(),
+            is_overruled: false,
             cause: None,
             reply: None,
             turn: None,

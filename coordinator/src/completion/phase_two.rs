@@ -26,7 +26,9 @@ impl Completion<'_> {
         join_all(readers.map(|(enlisted, _)| within(CALL_TIMEOUT, enlisted.branch.commit()))).await;
 
         let mut record = Record::of_commit(std::mem::take(&mut self.entries));
-        self.commit_through_handles(&mut record).await;
+        if !self.is_overruled {
+            self.commit_through_handles(&mut record).await;
+        }
         // A server may let nobody else finish a branch while its connection is open.
         self.branches.clear();
         if !record.is_finished() {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use sqlx::Row;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Entry, Log, record};
@@ -12,7 +11,6 @@ use crate::ResourceError;
 use crate::limits::within;
 use crate::participant::CommitFailure;
 use crate::postgres::{Connections, READ_COMMITTED};
-use crate::protocol::Decision;
 
 /// With two, a row need not wait for the reply to the batch before it, and batches still form.
 const BATCHES_IN_FLIGHT: usize = 2;
@@ -22,7 +20,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 struct Request {
     sequence: i64,
     entries: Vec<Entry>,
-    reply: oneshot::Sender<Result<Decision, CommitFailure>>,
+    reply: oneshot::Sender<Result<(), CommitFailure>>,
 }
 
 pub(crate) struct Writer {
@@ -40,13 +38,13 @@ impl Writer {
         }
     }
 
-    /// Writes a commit row and returns the decision that won. The batch goes on if the future is
-    /// dropped.
+    /// Writes a commit row. If any transaction of its batch has a row already, the outcome is
+    /// unknown. The batch goes on if the future is dropped.
     pub(crate) async fn commit(
         &self,
         sequence: i64,
         entries: Vec<Entry>,
-    ) -> Result<Decision, CommitFailure> {
+    ) -> Result<(), CommitFailure> {
         let (reply, answer) = oneshot::channel();
         self.waiting.lock().push(Request {
             sequence,
@@ -78,19 +76,14 @@ impl Writer {
     }
 
     async fn answer(&self, log: &Log, batch: Vec<Request>) {
-        let aborted = self.write(log, &batch).await;
+        let answer = self.write(log, &batch).await;
         for request in batch {
-            let answer = match &aborted {
-                Ok(aborted) if aborted.contains(&request.sequence) => Ok(Decision::Abort),
-                Ok(_) => Ok(Decision::Commit),
-                Err(failure) => Err(failure.clone()),
-            };
             // Nobody listens only after a shutdown, and then recovery reads the row.
-            let _ = request.reply.send(answer);
+            let _ = request.reply.send(answer.clone());
         }
     }
 
-    async fn write(&self, log: &Log, batch: &[Request]) -> Result<Vec<i64>, CommitFailure> {
+    async fn write(&self, log: &Log, batch: &[Request]) -> Result<(), CommitFailure> {
         // With no connection nothing has been tried, so the transactions may still roll back.
         let mut connection = self
             .connections
@@ -102,11 +95,11 @@ impl Writer {
             .map(|request| (request.sequence, &request.entries))
             .collect();
         let (schema, incarnation, rows) = (&log.schema, log.incarnation, record::to_sql(&rows));
-        let sql = format!("{READ_COMMITTED} select {schema}.record_commits({incarnation}, {rows})");
+        let sql = format!("{READ_COMMITTED} call {schema}.record_commits({incarnation}, {rows})");
         within(WRITE_TIMEOUT, async {
-            let aborted = connection.query(sql).await?;
+            connection.query(sql).await?;
             connection.release();
-            aborted.iter().map(|row| Ok(row.try_get(0)?)).collect()
+            Ok(())
         })
         .await
         .map_err(CommitFailure::Unknown)

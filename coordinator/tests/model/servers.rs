@@ -12,7 +12,7 @@ pub enum Request {
     CommitOnePhase(usize),
     /// `record_commit` and `COMMIT` in this branch, naming the prepared ones.
     CommitWithDecision(usize, Set),
-    /// `record_commits`, or `settle` with a commit. The two treat a row alike.
+    /// `record_commits`, or `settle` with a commit. Where the first meets a row, the second follows.
     ProposeCommit(Set),
     ProposeAbort,
     Commit(usize),
