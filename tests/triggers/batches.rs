@@ -93,6 +93,23 @@ async fn a_handler_can_take_the_whole_batch() {
 }
 
 #[tokio::test]
+async fn a_run_of_bad_messages_is_not_batched_again_after_each_dead_letter() {
+    on_every_broker(async |rig| {
+        rig.send(numbers(0..20)).await;
+        let handler = async |_: &Transaction, rig: Rig, batch: Vec<Received<i32>>| {
+            rig.note(batch.len());
+            Err(Fault::new("Bad", "no"))
+        };
+        let counts = rig.drain(rig.trigger().batch(8), handler).await;
+        assert_eq!(counts.dead_lettered, 20);
+        let sizes = rig.notes();
+        let batches = sizes.iter().filter(|size| *size != "1");
+        assert!(batches.count() <= 3, "{sizes:?}");
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn batches_that_deadlock_each_other_shrink() {
     on_every_broker(async |rig| {
         let accounts = "create table account as select n, 0 as hits from generate_series(0, 7) n";

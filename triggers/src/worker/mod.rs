@@ -58,7 +58,7 @@ pub(crate) struct Worker {
     lane: Lane,
     hand: VecDeque<Item>,
     consumer: Option<Consumer>,
-    /// Halves when a batch fails as a whole, and grows back as batches commit.
+    /// Halves when a batch fails as a whole, and grows back as messages succeed.
     batch_limit: usize,
     ahead: usize,
     /// Whether the handler is quick, and more messages are likely to be waiting.
@@ -282,9 +282,12 @@ impl Worker {
         let began_at = Instant::now();
         match self.attempt(size).await {
             Ok(Outcome::Done(_)) => {
+                // Giving a message up is no sign that the next ones will fare better.
+                if matches!(self.hand[0].job, Job::Handle) {
+                    let grown = self.batch_limit + self.batch_limit / 4 + 1;
+                    self.batch_limit = grown.min(self.runtime.settings.batch);
+                }
                 self.hand.drain(..size);
-                let grown = self.batch_limit + self.batch_limit / 4 + 1;
-                self.batch_limit = grown.min(self.runtime.settings.batch);
                 let fits = WORK_AHEAD.div_duration_f64(began_at.elapsed()) as usize;
                 self.ahead = fits.min(2 * self.ahead).clamp(1, MOST_AHEAD);
                 (self.broken_connections, self.outage_backoff) = (0, outage_backoff());
