@@ -58,7 +58,7 @@ async fn list_shows_the_locks_and_the_sessions_that_they_block() {
     holds     RowExclusiveLock on t
     blocks    pid #, role postgres, checkout, for # s
   branch      mq: prepared as 1212568404:$.1-$:mq
-    holds     AccessShareLock on handfast.sources, RowExclusiveLock on handfast.messages, RowExclusiveLock on handfast.vacated_groups
+    holds     RowExclusiveLock on handfast.messages
   why         its owner left it undecided; recovery will roll it back on db, mq
   next        handfast recover
 
