@@ -12,7 +12,7 @@ use handfast_coordinator::postgres::{Connections, literal};
 
 use super::Queues;
 
-/// However large the batches, the table grows by no more than this many dead messages.
+/// Large batches waste little time, but their dead rows still take room.
 const MOST_MESSAGES_PER_VACUUM: u32 = 50_000;
 /// About what a claim spends on one dead index entry.
 const STEP_COST: Duration = Duration::from_nanos(15);
